@@ -1,0 +1,124 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "thalweg/error.hpp"
+#include "thalweg/rule.hpp"
+#include "thalweg/storage.hpp"
+#include "thalweg/tensor.hpp"
+
+namespace thalweg {
+
+/// Where work runs.
+struct Execution {
+  int threads = 0;  ///< On the CPU; 0 takes OpenMP's setting. The count never changes a result.
+  /// Gives the cudaStream_t to use on a CUDA device. Empty: the default stream.
+  std::function<void*(int device)> stream{};
+};
+
+/// A rule, and any options of it that live on the parameters' CUDA device. Those are read there each time
+/// the step runs or a captured graph replays it, so their range is not checked.
+struct Group {
+  Rule rule;
+  ScalarView lr{};
+  std::array<ScalarView, 2> betas{};
+};
+
+/// One weight tensor and all that goes with it, on one device.
+struct Parameter {
+  static constexpr int no_group = -1;
+
+  /// Its index among the groups. With `no_group` the weight is only read, to be averaged, and nothing
+  /// but `weight`, `remainder` and `averages` is looked at.
+  int group = no_group;
+  TensorView weight;
+  TensorView grad;       ///< Any floating dtype and strides. It is never written.
+  TensorView remainder;  ///< See `remainder_dtype`.
+  std::array<StateView, max_states> state;
+  double* step = nullptr;     ///< The steps that it has taken.
+  double* product = nullptr;  ///< See `product_name_of`.
+  /// Its accumulators, in the working dtype, in the order of `Control::averages`. Any may be absent.
+  std::span<const TensorView> averages;
+  std::uint32_t id = 0;            ///< With the step and the element, this fixes the random rounding.
+  std::int64_t first_element = 0;  ///< Where a shard starts in its whole tensor, for that rounding.
+  int norm_part = 0;               ///< The entry of `Control::norm_parts` that it adds to; negative for none.
+};
+
+/// When and how a step adds a sample to one average.
+struct Sampling {
+  std::optional<double> decay{};  ///< In [0, 1], for an EMA. Without it all samples weigh the same.
+  std::int64_t start = 0;         ///< Step i is sampled if i > start ...
+  std::int64_t every = 1;         ///< ... and i − start is a multiple of this ...
+  bool due = true;                ///< ... and this is set.
+  bool forced = false;            ///< Take a sample whatever the count, and count no step.
+  double* counts = nullptr;       ///< Steps seen, then samples taken. A skipped step changes neither.
+};
+
+/// Throws std::invalid_argument if `decay`, `start` or `every` is out of range.
+void validate(const Sampling& sampling);
+
+/// What applies to a step as a whole. All its pointers are to memory on `device`.
+struct Control {
+  static constexpr std::size_t max_averages = 16;
+
+  Device device{};
+  /// Scale gradients by min(1, this / (norm + 1e-6)), and skip a step whose norm is not finite.
+  std::optional<double> max_grad_norm{};
+  ScalarView grad_scale{};   ///< Divide gradients by this.
+  ScalarView found_inf{};    ///< Skip the step unless this is 0.
+  double* report = nullptr;  ///< If given: the steps skipped, then the last norm from before clipping.
+  std::span<const Sampling> averages{};
+  /// For gradients spread over processes: the engine writes sums of squares here, calls `exchange` to let
+  /// the caller reduce them in place, and takes their total as the squared norm.
+  std::span<double> norm_parts{};
+  std::function<void()> exchange{};
+};
+
+/// Throws std::invalid_argument if an option is out of range or a scalar is on another device.
+void validate(const Control& control);
+
+/// Runs kernels over views. It owns only scratch memory, which stops growing once warm. Use it from one
+/// thread at a time, and keep it alive while a CUDA graph that captured it is in use.
+///
+/// Work on a CUDA device is queued on the caller's stream with no wait for it. Only a step that joins CPU
+/// and CUDA tensors through a `Control` has to wait.
+class Engine {
+ public:
+  /// `gram` takes at most this many points.
+  static constexpr std::size_t max_gram_points = 16;
+
+  Engine();
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  ~Engine();
+
+  /// Checks the parameters and plans their step. It writes to no tensor and keeps no view, only addresses.
+  /// Parameters that share memory are stepped one after another, in order.
+  /// Throws ParameterError, or std::invalid_argument for a bad option.
+  void prepare(std::span<const Group> groups, std::span<const Parameter> parameters);
+
+  /// Takes the prepared step, any number of times. The groups' options may change between calls as long as
+  /// they need the same state. Subnormal float32 values are flushed to zero.
+  void step(std::span<const Group> groups, const Control& control = {}, const Execution& execution = {});
+
+  /// out = Σ coefficients[i]·inputs[i], summed in float64 in that order and rounded once to nearest. The
+  /// tensors share a shape and a device, not a dtype. `out` may be an input, but may not partly overlap one.
+  void combine(std::span<const TensorView> inputs, std::span<const double> coefficients, const TensorView& out,
+               const Execution& execution = {});
+
+  /// Adds ⟨points[i] − origin, points[j] − origin⟩ to entry (i, j) of the row-major float64 matrix `sums`,
+  /// subtracting first, in float64. All share a device.
+  void gram(const TensorView& origin, std::span<const TensorView> points, const TensorView& sums,
+            const Execution& execution = {});
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace thalweg

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstddef>
+#include <stdexcept>
+#include <string>
+
+namespace thalweg {
+
+// Bad options and tensors throw std::invalid_argument before anything is written. A failed CUDA call
+// throws std::runtime_error.
+
+/// A fault in one parameter's tensors. Front ends turn `index` into the parameter's name.
+class ParameterError : public std::invalid_argument {
+ public:
+  ParameterError(std::size_t index, const std::string& what) : std::invalid_argument(what), index_(index) {}
+  [[nodiscard]] std::size_t index() const { return index_; }
+
+ private:
+  std::size_t index_;
+};
+
+}  // namespace thalweg

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <variant>
+
+#include "thalweg/rules/adadelta.hpp"
+#include "thalweg/rules/adagrad.hpp"
+#include "thalweg/rules/adam.hpp"
+#include "thalweg/rules/adamax.hpp"
+#include "thalweg/rules/nadam.hpp"
+#include "thalweg/rules/nag.hpp"
+#include "thalweg/rules/rmsprop.hpp"
+#include "thalweg/rules/sgd.hpp"
+
+namespace thalweg {
+
+/// Any update rule with its options. This is the one list of rules: every back end reads it.
+using Rule = std::variant<Sgd, Nag, Adagrad, Rmsprop, Adadelta, Adam, Adamax, Nadam>;
+
+/// The most state tensors that a rule may keep for one parameter.
+inline constexpr std::size_t max_states = 3;
+
+/// Throws std::invalid_argument with the option's name, its value and its allowed range.
+void validate(const Rule& rule);
+
+[[nodiscard]] const char* name_of(const Rule& rule);
+
+/// The rule's state under its present options, padded with unused entries.
+[[nodiscard]] std::array<rules::State, max_states> state_of(const Rule& rule);
+
+/// The name of the rule's running product, or null if it keeps none.
+[[nodiscard]] const char* product_name_of(const Rule& rule);
+
+}  // namespace thalweg

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "thalweg/rules/parts.hpp"
+
+namespace thalweg {
+
+/// Adadelta (Zeiler 2012). E includes the current gradient:
+///
+///     E = ρE + (1 − ρ)g²;   d = g √(D + ε) / √(E + ε);   D = ρD + (1 − ρ)d²;   θ −= ηd
+struct Adadelta {
+  double lr = 1;
+  double rho = 0.9;
+  double eps = 1e-6;
+  double weight_decay = 0;
+  bool maximize = false;
+
+  static constexpr const char* name = "Adadelta";
+
+  template <class Visit>
+  void options(Visit& visit) {
+    visit("lr", lr, rules::non_negative);
+    visit("rho", rho, rules::up_to_one);
+    visit("eps", eps, rules::non_negative);
+    visit("weight_decay", weight_decay, rules::non_negative);
+    visit("maximize", maximize);
+  }
+
+  [[nodiscard]] static constexpr std::array<rules::State, 2> state() {
+    using enum rules::Narrowest;
+    return {{{"square_avg", positive8}, {"acc_delta", positive8}}};
+  }
+
+  template <class T>
+  struct Update {
+    T lr, eps;
+    rules::Mean<T> mean;
+
+    THALWEG_INLINE void operator()(T& weight, T g, T& square, T& square_delta) const {
+      mean.add_square(square, g);
+      const T delta = g * rules::quotient(rules::root(square_delta + eps), rules::root(square + eps));
+      mean.add_square(square_delta, delta);
+      weight -= lr * delta;
+    }
+  };
+
+  template <class T>
+  THALWEG_INLINE Update<T> at(rules::Counters& /*counters*/) const {
+    return {T(lr), T(eps), rules::Mean<T>::with_decay(rho)};
+  }
+};
+
+}  // namespace thalweg

@@ -1,0 +1,110 @@
+#pragma once
+
+// What rules are written with. A rule is a struct of options with four more members:
+//
+//   name             for messages
+//   options(visit)   each option's name and allowed range
+//   state()          the tensors that it keeps for each parameter
+//   at<T>(counters)  one step's coefficients, worked out in double. The result is called on each
+//                    element as (weight, gradient, state...), after clipping and weight decay.
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "thalweg/inline.hpp"
+
+namespace thalweg::rules {
+
+/// The values that an option may take. NaN is in no range.
+struct Range {
+  double low;
+  double high;
+  bool includes_high;
+
+  [[nodiscard]] constexpr bool contains(double value) const {
+    return value >= low && (includes_high ? value <= high : value < high);
+  }
+};
+
+inline constexpr Range non_negative{0, std::numeric_limits<double>::infinity(), false};
+inline constexpr Range below_one{0, 1, false};
+inline constexpr Range up_to_one{0, 1, true};
+
+/// The narrowest storage that can carry a state, which `state_bits = 8` selects.
+enum class Narrowest : std::uint8_t {
+  unused,     ///< These options keep no such state: the element update must ignore the value it is given.
+  signed8,    ///< A decaying mean.
+  positive8,  ///< A decaying mean of squares.
+  bits16,     ///< A sum or a running maximum, in which 8-bit rounding noise would pile up.
+  bits32,     ///< A term of a difference that nearly cancels.
+};
+
+struct State {
+  const char* name = nullptr;
+  Narrowest narrowest = Narrowest::unused;
+  double initial = 0;
+};
+
+/// A parameter's own scalars.
+struct Counters {
+  double step;     ///< This step's number, from 1.
+  double product;  ///< A running product, from 1, kept for a rule that has a `product_name`.
+};
+
+template <class T>
+THALWEG_INLINE T root(T x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return ::sqrtf(x);
+  } else {
+    return ::sqrt(x);
+  }
+}
+
+template <class T>
+THALWEG_INLINE T magnitude(T x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return ::fabsf(x);
+  } else {
+    return ::fabs(x);
+  }
+}
+
+/// The larger value, or NaN if either is.
+template <class T>
+THALWEG_INLINE T maximum(T a, T b) {
+  const T larger = a > b ? a : b;
+  return a == a ? larger : a;  // NOLINT(misc-redundant-expression): false for NaN alone
+}
+
+/// a / b, where a zero denominator means no step.
+template <class T>
+THALWEG_INLINE T quotient(T a, T b) {
+  const T result = a / b;
+  return b == 0 ? T(0) : result;
+}
+
+/// mean ← β·mean + (1 − β)·x, for x or its square.
+template <class T>
+struct Mean {
+  T keep, take;
+
+  THALWEG_INLINE static Mean with_decay(double beta) { return {T(beta), T(1 - beta)}; }
+  THALWEG_INLINE void add(T& mean, T x) const { mean = keep * mean + take * x; }
+  THALWEG_INLINE void add_square(T& mean, T x) const { mean = keep * mean + take * x * x; }
+};
+
+/// √(v/correction) + ε, or √(v/correction + ε), as one expression with no branch.
+template <class T>
+struct Denominator {
+  T inside, factor, outside;
+
+  THALWEG_INLINE static Denominator with(double eps, bool eps_inside_root, double correction = 1) {
+    return {T(eps_inside_root ? eps * correction : 0), T(1 / ::sqrt(correction)), T(eps_inside_root ? 0 : eps)};
+  }
+  THALWEG_INLINE T operator()(T v) const { return root(v + inside) * factor + outside; }
+};
+
+}  // namespace thalweg::rules

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "thalweg/rules/parts.hpp"
+
+namespace thalweg {
+
+/// Gradient descent, momentum, and Nesterov's method with one gradient (Dozat 2016):
+///
+///     v = γv + (1 − dampening)·g;   θ −= ηv,  or with `nesterov`  θ −= η(γv + g)
+///
+/// As in PyTorch, a parameter's first step ignores dampening.
+struct Sgd {
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+  bool maximize = false;
+
+  static constexpr const char* name = "SGD";
+
+  template <class Visit>
+  void options(Visit& visit) {
+    visit("lr", lr, rules::non_negative);
+    visit("momentum", momentum, rules::non_negative);
+    visit("dampening", dampening, rules::up_to_one);
+    visit("weight_decay", weight_decay, rules::non_negative);
+    visit("nesterov", nesterov);
+    visit("maximize", maximize);
+  }
+
+  /// What is wrong with the options taken together, or null.
+  [[nodiscard]] constexpr const char* conflict() const {
+    return nesterov && dampening != 0 ? "Nesterov momentum requires a momentum and zero dampening" : nullptr;
+  }
+
+  [[nodiscard]] constexpr std::array<rules::State, 1> state() const {
+    using enum rules::Narrowest;
+    return {{{"momentum_buffer", momentum != 0 ? signed8 : unused}}};
+  }
+
+  template <class T>
+  struct Update {
+    T lr, momentum, take;
+    bool nesterov;
+
+    THALWEG_INLINE void operator()(T& weight, T g, T& v) const {
+      v = momentum == 0 ? g : momentum * v + take * g;
+      weight -= lr * (nesterov ? momentum * v + g : v);
+    }
+  };
+
+  template <class T>
+  THALWEG_INLINE Update<T> at(rules::Counters& counters) const {
+    return {T(lr), T(momentum), T(counters.step == 1 ? 1 : 1 - dampening), nesterov};
+  }
+};
+
+}  // namespace thalweg

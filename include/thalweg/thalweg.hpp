@@ -1,0 +1,7 @@
+#pragma once
+
+#include "thalweg/average.hpp"
+#include "thalweg/engine.hpp"
+#include "thalweg/info.hpp"
+#include "thalweg/optimizer.hpp"
+#include "thalweg/schedule.hpp"

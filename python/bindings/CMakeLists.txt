@@ -1,0 +1,13 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS module.cpp options.cpp stepper.cpp torch.cpp)
+thalweg_internal(_core)
+target_link_libraries(_core PRIVATE thalweg)
+if(LINUX)
+  # Keeps the static CUDA runtime private, apart from the one that PyTorch loads.
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+install(TARGETS _core LIBRARY DESTINATION thalweg)

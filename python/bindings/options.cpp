@@ -1,0 +1,143 @@
+#include "options.hpp"
+
+#include <unordered_map>
+
+#include "core/message.hpp"
+
+namespace thalweg::python {
+namespace {
+
+nb::handle option(nb::handle group, const char* name) {
+  const nb::handle value = find(group, key_for(name));
+  if (!value.is_valid()) {
+    refuse("the group has no option '", name, "'");
+  }
+  return value;
+}
+
+[[noreturn]] void wrong(const char* name, nb::handle value, const char* wanted) {
+  PyErr_Clear();
+  refuse(name, " is ", nb::repr(value).c_str(), "; it must be ", wanted);
+}
+
+double number(const char* name, nb::handle value) {
+  const double result = PyFloat_AsDouble(value.ptr());
+  if (result == -1 && PyErr_Occurred() != nullptr) {
+    wrong(name, value, "a number, or a tensor of one element");
+  }
+  return result;
+}
+
+bool flag(nb::handle group, const char* name) {
+  const nb::handle value = option(group, name);
+  const int truth = PyUnicode_Check(value.ptr()) ? -1 : PyObject_IsTrue(value.ptr());  // "False" is true.
+  if (truth < 0) {
+    wrong(name, value, "True or False");
+  }
+  return truth != 0;
+}
+
+struct ReadOptions {
+  nb::handle group;
+  Device device;
+  Viewer& viewer;
+  Group& out;
+
+  void read(const char* name, nb::handle value, double& field, ScalarView* live) const {
+    if (live != nullptr && device.is_cuda() && !PyFloat_Check(value.ptr())) {
+      if (const auto tensor = viewer.try_view(value); tensor && tensor->view.device == device) {
+        *live = viewer.scalar(value, name);
+        return;
+      }
+    }
+    field = number(name, value);
+  }
+
+  void operator()(const char* name, double& field, rules::Range /*range*/) const {
+    read(name, option(group, name), field, std::string_view(name) == "lr" ? &out.lr : nullptr);
+  }
+  void operator()(const char* name, std::array<double, 2>& field, rules::Range /*range*/) const {
+    const nb::handle pair = option(group, name);
+    if (PySequence_Size(pair.ptr()) != 2) {
+      wrong(name, pair, "a pair of numbers");
+    }
+    for (std::size_t i = 0; i < 2; ++i) {
+      read(name, nb::object(pair[i]), field[i], &out.betas[i]);
+    }
+  }
+  void operator()(const char* name, std::optional<double>& field, rules::Range /*range*/) const {
+    const nb::handle value = option(group, name);
+    field = value.is_none() ? std::nullopt : std::optional(number(name, value));
+  }
+  void operator()(const char* name, bool& field) const { field = flag(group, name); }
+  template <class Enum, std::size_t N>
+  void operator()(const char* name, Enum& field, const std::array<const char*, N>& choices) const {
+    const nb::handle value = option(group, name);
+    std::string wanted = "one of";
+    for (std::size_t i = 0; i < N; ++i) {
+      if (value.equal(key_for(choices[i]))) {
+        field = static_cast<Enum>(i);
+        return;
+      }
+    }
+    for (const char* choice : choices) {
+      wanted += message(" '", choice, "'");
+    }
+    wrong(name, value, wanted.c_str());
+  }
+};
+
+template <std::size_t I = 0>
+Rule find_rule(std::string_view name) {
+  if constexpr (I < std::variant_size_v<Rule>) {
+    using R = std::variant_alternative_t<I, Rule>;
+    return name == R::name ? Rule(R{}) : find_rule<I + 1>(name);
+  } else {
+    refuse("there is no rule named ", name);
+  }
+}
+
+}  // namespace
+
+nb::handle key_for(const char* name, const char* suffix) {
+  using Parts = std::pair<const char*, const char*>;
+  const auto hash = [](const Parts& p) { return std::hash<const char*>()(p.first) * 3 + std::hash<const char*>()(p.second); };
+  static std::unordered_map<Parts, nb::handle, decltype(hash)> keys;
+  nb::handle& key = keys[{name, suffix}];
+  if (!key.is_valid()) {
+    key = interned(message(name, suffix).c_str());
+  }
+  return key;
+}
+
+Rule rule_named(std::string_view name) { return find_rule(name); }
+
+Group read_group(const Rule& kind, nb::handle group, Device device, Viewer& viewer) {
+  Group result{kind};
+  const ReadOptions read{group, device, viewer, result};
+  std::visit([&](auto& options) { options.options(read); }, result.rule);
+  validate(result.rule);
+  return result;
+}
+
+SharedOptions read_shared_options(nb::handle group) {
+  const nb::handle norm = option(group, "max_grad_norm");
+  const nb::handle bits = option(group, "state_bits");
+  int width = 0;
+  if (!nb::try_cast(bits, width) || (width != 32 && width != 8)) {
+    wrong("state_bits", bits, "32 or 8");
+  }
+  if (PyBool_Check(norm.ptr())) {
+    wrong("max_grad_norm", norm, "a number or None");
+  }
+  const SharedOptions result{norm.is_none() ? std::nullopt : std::optional(number("max_grad_norm", norm)), width == 8,
+                             flag(group, "differentiable")};
+  validate(Control{.max_grad_norm = result.max_grad_norm});
+  return result;
+}
+
+bool narrows(const TensorView& weight) {
+  return worth_narrowing(weight) && (weight.shape.size() > 1 || weight.size >= std::int64_t{1} << 20);
+}
+
+}  // namespace thalweg::python

@@ -1,0 +1,181 @@
+#include "torch.hpp"
+
+#include <nanobind/ndarray.h>
+
+#include "core/message.hpp"
+#include "core/walk.hpp"
+
+namespace thalweg::python {
+namespace {
+
+/// The layout of DLPackExchangeAPI, major version 1.
+struct ExchangeTable {
+  std::uint32_t major;
+  std::uint32_t minor;
+  void* previous;
+  std::array<void*, 3> owning_functions;
+  int (*view)(void* object, nb::dlpack::dltensor* out);
+  int (*current_stream)(std::int32_t device_type, std::int32_t device, void** out);
+};
+
+/// What is looked up once in PyTorch. It is never freed.
+struct Torch {
+  const ExchangeTable* table;
+  nb::handle is_neg, is_conj, get_num_threads, kind_of;
+};
+
+Torch load_torch() {
+  const nb::object module = nb::module_::import_("torch");
+  const nb::object tensor = module.attr("Tensor");
+  const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
+  const auto* table = PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0
+                          ? static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"))
+                          : nullptr;
+  if (table == nullptr || table->major != 1 || table->view == nullptr) {
+    throw std::runtime_error("Thalweg needs PyTorch 2.10 or later, for version 1 of DLPack's exchange table");
+  }
+  const auto keep = [](nb::object object) { return object.release(); };
+  return {table, keep(tensor.attr("is_neg")), keep(tensor.attr("is_conj")), keep(module.attr("get_num_threads")),
+          keep(nb::module_::import_("thalweg._tensors").attr("kind_of"))};
+}
+
+const Torch& torch() {
+  static Torch loaded{};  // Guarded by the GIL: a C++ guard could deadlock with an import that releases it.
+  if (loaded.table == nullptr) {
+    loaded = load_torch();
+  }
+  return loaded;
+}
+
+std::optional<DType> dtype_from(nb::dlpack::dtype dtype) {
+  using enum nb::dlpack::dtype_code;
+  const auto is = [&](nb::dlpack::dtype_code code, int bits) {
+    return dtype.code == static_cast<std::uint8_t>(code) && dtype.bits == bits && dtype.lanes == 1;
+  };
+  for (const auto& [matches, result] : {std::pair{is(Float, 32) || is(Complex, 64), DType::float32},
+                                        {is(Float, 64) || is(Complex, 128), DType::float64},
+                                        {is(Bfloat, 16), DType::bfloat16},
+                                        {is(Float, 16), DType::float16},
+                                        {is(Int, 16), DType::int16},
+                                        {is(Int, 8), DType::int8},
+                                        {is(UInt, 8), DType::uint8}}) {
+    if (matches) {
+      return result;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+nb::handle find(nb::handle dict, nb::handle key) {
+  PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+  if (value == nullptr && PyErr_Occurred() != nullptr) {
+    throw nb::python_error();
+  }
+  return value;
+}
+
+Execution torch_execution() {
+  return {nb::cast<int>(torch().get_num_threads()), [](int device) {
+            const nb::gil_scoped_acquire gil;
+            void* stream = nullptr;
+            if (torch().table->current_stream(nb::device::cuda::value, device, &stream) != 0) {
+              throw nb::python_error();
+            }
+            return stream;
+          }};
+}
+
+Kind Viewer::kind_of(nb::handle tensor) {
+  const nb::handle type = tensor.type();
+  for (const auto& [known, kind] : kinds_) {
+    if (known.is(type)) {
+      return kind;
+    }
+  }
+  const auto kind = static_cast<Kind>(nb::cast<int>(torch().kind_of(type)));
+  kinds_.emplace_back(nb::borrow(type), kind);
+  return kind;
+}
+
+std::optional<Viewed> Viewer::try_view(nb::handle tensor) {
+  const Kind kind = kind_of(tensor);
+  if (kind != Kind::plain) {
+    return kind == Kind::sharded ? try_view(local_of(tensor)) : std::nullopt;
+  }
+  nb::dlpack::dltensor found;
+  if (torch().table->view(tensor.ptr(), &found) != 0) {
+    PyErr_Clear();  // It has no strided memory, or DLPack has no name for its device or dtype.
+    return std::nullopt;
+  }
+  const bool cuda = found.device.device_type == nb::device::cuda::value;
+  const std::optional<DType> dtype = dtype_from(found.dtype);
+  if (!dtype || (!cuda && found.device.device_type != nb::device::cpu::value)) {
+    return std::nullopt;
+  }
+  alive_.push_back(nb::borrow(tensor));
+
+  const auto rank = static_cast<std::size_t>(found.ndim);
+  std::span<const std::int64_t> shape(found.shape, rank);
+  std::span<const std::int64_t> strides(found.strides, found.strides != nullptr ? rank : 0);
+  Viewed result{{}, found.dtype.code == static_cast<std::uint8_t>(nb::dlpack::dtype_code::Complex)};
+  if (result.complex) {
+    auto& pairs_shape = shapes_.emplace_back(shape.begin(), shape.end());
+    auto& pairs_strides = shapes_.emplace_back(strides.begin(), strides.end());
+    pairs_shape.push_back(2);
+    for (std::int64_t& stride : pairs_strides) {
+      stride *= 2;
+    }
+    pairs_strides.resize(strides.empty() ? 0 : rank + 1, 1);
+    shape = pairs_shape;
+    strides = pairs_strides;
+  }
+  result.view = result.view.with_shape(shape, strides);
+  result.view.data = found.data != nullptr ? static_cast<char*>(found.data) + found.byte_offset : nullptr;
+  result.view.dtype = *dtype;
+  result.view.device = cuda ? Device::cuda(found.device.device_id) : Device{};
+  return result;
+}
+
+TensorView Viewer::view(nb::handle tensor, const char* name) {
+  const std::optional<Viewed> viewed = try_view(tensor);
+  if (!viewed || has_lazy_sign(tensor, viewed->complex)) {
+    refuse("the ", name, " must be a dense floating-point tensor on the CPU or a CUDA GPU, and not a lazily ",
+           "conjugated or negated view");
+  }
+  return viewed->view;
+}
+
+ScalarView Viewer::scalar(nb::handle tensor, const char* name) {
+  if (tensor.is_none()) {
+    return {};
+  }
+  const TensorView found = view(tensor, name);
+  if (found.size != 1 || found.data == nullptr) {
+    refuse(name, " must be a tensor of one element");
+  }
+  return {found.data, found.dtype, found.device};
+}
+
+double* Viewer::numbers(nb::handle tensor, const char* name, std::int64_t size, Device device) {
+  return static_cast<double*>(core::packed(view(tensor, name), name, DType::float64, size, device, core::Access::write));
+}
+
+void Viewer::release() {
+  alive_.clear();
+  shapes_.clear();
+}
+
+nb::object local_of(nb::handle sharded) {
+  static const nb::handle local = interned("_local_tensor");
+  return nb::getattr(sharded, local);
+}
+
+bool has_lazy_sign(nb::handle tensor, bool complex) {
+  return torch().is_neg(tensor).is(Py_True) || (complex && torch().is_conj(tensor).is(Py_True));
+}
+
+}  // namespace thalweg::python

@@ -1,0 +1,71 @@
+#pragma once
+
+// Reads PyTorch tensors through DLPack's C exchange table, with no link to libtorch.
+
+#include <nanobind/nanobind.h>
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "thalweg/engine.hpp"
+
+namespace thalweg::python {
+
+namespace nb = nanobind;
+
+/// A string that is made once, for fast look-ups. It is never freed.
+[[nodiscard]] nb::handle interned(const char* text);
+
+/// dict[key], or a null handle.
+[[nodiscard]] nb::handle find(nb::handle dict, nb::handle key);
+
+/// PyTorch's thread count and current CUDA streams.
+[[nodiscard]] Execution torch_execution();
+
+/// What sort of object a tensor is.
+enum class Kind : std::uint8_t {
+  plain,    ///< Its memory is what it appears to be.
+  sharded,  ///< A DTensor.
+  foreign,  ///< Anything else.
+};
+
+/// A tensor as the engine sees it. A complex one has a last dimension of 2 added.
+struct Viewed {
+  TensorView view;
+  bool complex = false;
+};
+
+/// Makes views, and keeps alive all that they point to.
+class Viewer {
+ public:
+  [[nodiscard]] Kind kind_of(nb::handle tensor);
+
+  /// Nothing for what the engine cannot address: sparse and foreign tensors, other devices and dtypes.
+  /// A DTensor gives its local shard.
+  [[nodiscard]] std::optional<Viewed> try_view(nb::handle tensor);
+
+  /// Throws where `try_view` gives nothing, and for a lazily negated or conjugated tensor.
+  [[nodiscard]] TensorView view(nb::handle tensor, const char* name);
+
+  /// An absent scalar for None.
+  [[nodiscard]] ScalarView scalar(nb::handle tensor, const char* name);
+
+  /// The elements of a float64 vector of this length.
+  [[nodiscard]] double* numbers(nb::handle tensor, const char* name, std::int64_t size, Device device);
+
+  void release();
+
+ private:
+  std::vector<nb::object> alive_;
+  std::deque<std::vector<std::int64_t>> shapes_;
+  std::vector<std::pair<nb::object, Kind>> kinds_;
+};
+
+/// The shard inside a DTensor.
+[[nodiscard]] nb::object local_of(nb::handle sharded);
+
+/// Whether the tensor's values are not those in its memory, which DLPack does not say.
+[[nodiscard]] bool has_lazy_sign(nb::handle tensor, bool complex);
+
+}  // namespace thalweg::python

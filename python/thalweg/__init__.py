@@ -1,0 +1,9 @@
+"""First-order optimizers, weight averaging and loss-plane pictures."""
+
+import torch  # noqa: F401  Loaded before the extension, so that both use PyTorch's OpenMP runtime.
+
+from thalweg import _core, optim
+from thalweg.averaging import EMA, SWA, SawtoothLR, update_bn
+
+__version__ = _core.version()
+__all__ = ["EMA", "SWA", "SawtoothLR", "optim", "update_bn"]

@@ -1,0 +1,33 @@
+"""The two kernels that averaging and the plane are built on."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from thalweg import _core
+from thalweg._tensors import local
+
+
+class Linear:
+    """Holds the engine's scratch memory. Use one from one thread and one CUDA stream at a time.
+
+    Tensors share a shape and a device, and may have any floating or complex dtype and any strides.
+    A DTensor stands for its local shard.
+    """
+
+    def __init__(self) -> None:
+        self._engine = _core.Engine()
+
+    def __reduce__(self) -> tuple[type["Linear"], tuple[()]]:
+        return Linear, ()
+
+    def combine(self, inputs: Sequence[Tensor], coefficients: Sequence[float], out: Tensor) -> Tensor:
+        """Set `out` to the weighted sum, added in float64 and rounded once. It may be one of the inputs."""
+        self._engine.combine(inputs, coefficients, out)
+        torch.autograd.graph.increment_version((out, local(out)))
+        return out
+
+    def gram(self, origin: Tensor, points: Sequence[Tensor], sums: Tensor) -> None:
+        """Add the inner products of up to 16 `points - origin` to the float64 matrix `sums`."""
+        self._engine.gram(origin, points, sums)

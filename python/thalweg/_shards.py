@@ -1,0 +1,69 @@
+"""Where a DTensor's local shard lies, and how state is laid out beside it."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thalweg import _core
+from thalweg._tensors import local
+
+
+def _sharded_dims(param: Any) -> set[int]:
+    return {placement.dim % param.ndim for placement in param.placements if hasattr(placement, "dim")}
+
+
+def may_narrow(param: Any) -> bool:
+    """Whether every shard holds whole 8-bit blocks. The answer is the same on all ranks."""
+    if param.ndim < 2 or param.is_complex() or not _core.narrows(param.shape):
+        return False
+    dims = _sharded_dims(param)
+    if dims <= {0}:
+        return True
+    cuts = math.prod(
+        size
+        for size, placement in zip(param.device_mesh.shape, param.placements, strict=True)
+        if getattr(placement, "dim", 0) % param.ndim == 1
+    )
+    return bool(param.ndim == 2 and param.shape[1] % (cuts * _core.BLOCK_SIZE) == 0)
+
+
+def first_element(param: Any) -> int:
+    """Where the shard starts in the whole tensor, so that whole rows round as they would unsharded."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, offsets = compute_local_shape_and_global_offset(param.shape, param.device_mesh, param.placements)
+    return sum(offset * math.prod(param.shape[dim + 1 :]) for dim, offset in enumerate(offsets))
+
+
+def group_of(mesh: Any) -> dist.ProcessGroup:
+    """One process group over all of a mesh. All its ranks must call this."""
+    if mesh.ndim == 1:
+        return mesh.get_group()  # type: ignore[no-any-return]
+    return _group_of_ranks(dist.group.WORLD, tuple(sorted(mesh.mesh.flatten().tolist())))
+
+
+@functools.cache
+def _group_of_ranks(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    return world if len(ranks) == world.size() else dist.new_group(list(ranks), use_local_synchronization=True)
+
+
+def placed_like(param: Any, shard: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Wrap this rank's shard of a tensor of this global shape, which is cut as the parameter is."""
+    stride = torch.empty(shape, device="meta").stride()
+    return type(param).from_local(  # type: ignore[no-any-return]
+        shard, param.device_mesh, param.placements, run_check=False, shape=torch.Size(shape), stride=stride
+    )
+
+
+def local_grad(param: Any, grad: Any) -> Tensor:
+    """The part of a gradient that lies beside the parameter's shard. A partial one is reduced first."""
+    if grad._spec.placements == param._spec.placements:
+        shard = grad._local_tensor
+    else:
+        shard = local(grad.redistribute(param.device_mesh, param.placements))
+    # The result of a collective is a wrapper that waits for it on first use.
+    return shard if type(shard) is Tensor or not hasattr(shard, "wait") else shard.wait()  # type: ignore[no-any-return]

@@ -1,0 +1,23 @@
+"""Stand-ins for the classes of `torch.optim`.
+
+Any other name, such as `lr_scheduler` or `LBFGS`, is PyTorch's own, so `from thalweg import optim` can
+replace `from torch import optim`.
+"""
+
+from typing import Any
+
+import torch
+
+from thalweg.optim._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RMSprop
+from thalweg.optim._nag import NAG
+
+__all__ = ["NAG", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RMSprop"]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # Pickles then name the public module.
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_") or not hasattr(torch.optim, name):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(torch.optim, name)

@@ -1,0 +1,62 @@
+"""Lets PyTorch's own arithmetic step what the engine cannot address."""
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from thalweg.optim import _state
+
+if TYPE_CHECKING:
+    from thalweg.optim._base import Optimizer
+
+
+def hand_over(optimizer: "Optimizer", pairs: list[tuple[dict[str, Any], Tensor]]) -> None:
+    """Step these (group, parameter) pairs with the stock class's step, and fire no hook."""
+    groups: dict[int, dict[str, Any]] = {}
+    for group, param in pairs:
+        if id(group) not in groups:
+            _check(optimizer, group, param)
+            groups[id(group)] = {**group, "params": [], "fused": None}
+        groups[id(group)]["params"].append(param)
+    for group, param in pairs:
+        if entry := optimizer.state.get(param):
+            optimizer.state[param] = _as_stock(group, param, entry)
+
+    assert optimizer._stock is not None
+    stock = object.__new__(optimizer._stock)
+    vars(stock).update(defaults=optimizer.defaults, param_groups=list(groups.values()), state=optimizer.state)
+    with torch.set_grad_enabled(any(group["differentiable"] for group in groups.values())):
+        inspect.unwrap(optimizer._stock.step)(stock)
+
+
+def _check(optimizer: "Optimizer", group: dict[str, Any], param: Tensor) -> None:
+    options = optimizer._own_formula(group)
+    options += [f"{key}={group[key]!r}" for key, off in (("max_grad_norm", None), ("state_bits", 32)) if group[key] != off]
+    if getattr(optimizer, "found_inf", None) is not None:
+        options.append("fused=True under GradScaler")
+    if options:
+        raise ValueError(
+            f"{optimizer._describe(param)} must be stepped by PyTorch, because {_reason(group, param)}, "
+            f"and PyTorch cannot honour {', '.join(options)}"
+        )
+
+
+def _reason(group: dict[str, Any], param: Tensor) -> str:
+    assert param.grad is not None
+    if group["differentiable"]:
+        return "differentiable=True"
+    if param.grad.layout != torch.strided:
+        return "its gradient is sparse"
+    return f"the engine cannot address a {type(param).__name__} of {param.dtype} on {param.device} like this one"
+
+
+def _as_stock(group: dict[str, Any], param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
+    result = _state.decoded(param, entry)
+    if "dampening" in group:
+        result.pop("step", None)  # PyTorch's SGD would let it go stale.
+    for key, value in result.items():
+        if isinstance(value, Tensor) and key not in ("step", "mu_product") and value.dtype != param.dtype:
+            result[key] = value.to(param.dtype)
+    return result

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <deque>
+#include <map>
+
+#include "api/state_file.hpp"
+#include "api/tensors.hpp"
+#include "thalweg/average.hpp"
+
+namespace thalweg {
+
+struct Average::Parts {
+  struct Entry {
+    std::string name;
+    api::Borrowed weight;
+    api::Borrowed remainder;
+    api::Owned accumulator;
+  };
+
+  Sampling sampling;
+  std::optional<Sawtooth> at;
+  cuda::Residence residence;
+  Execution execution;
+
+  std::deque<Entry> entries{};
+  std::map<std::string, std::size_t, std::less<>> index{};
+  /// Steps seen and samples taken, on the first weight's device.
+  api::Owned counts{};
+  Engine engine{};
+  bool follows = false;
+  bool is_applied = false;
+
+  /// Checks a weight and makes its accumulator, but does not add it yet.
+  [[nodiscard]] Entry make_entry(std::string name, const TensorView& weight, const TensorView& remainder) const;
+  void add(Entry entry);
+  [[nodiscard]] std::int64_t count(std::size_t which) const;
+  /// For the step with this number in the schedule.
+  [[nodiscard]] Sampling sampling_for(std::int64_t step) const;
+  void check_not_applied(const char* action) const;
+  void check_sampled() const;
+  void list_records(const std::string& prefix, std::vector<api::Record>& records);
+};
+
+/// Calls `action`, and puts a parameter's name in front of any std::invalid_argument that it throws.
+template <class Action>
+decltype(auto) naming(std::string_view name, const Action& action) {
+  try {
+    return action();
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument("parameter \"" + std::string(name) + "\": " + error.what());
+  }
+}
+
+}  // namespace thalweg

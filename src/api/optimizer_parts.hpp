@@ -1,0 +1,57 @@
+#pragma once
+
+#include <deque>
+#include <map>
+
+#include "api/average_parts.hpp"
+#include "thalweg/optimizer.hpp"
+
+namespace thalweg {
+
+struct Optimizer::Parts {
+  struct Entry {
+    std::string name;
+    std::size_t group;
+    api::Borrowed weight;
+    api::Borrowed grad;
+    api::Owned counters{};  ///< The step count and the running product.
+    api::Owned remainder{};
+    std::array<api::Owned, max_states> values{};
+    std::array<api::Owned, max_states> scales{};
+    api::Owned unshifted{};  ///< Look-ahead NAG's copy of the weights.
+
+    /// Without its averages.
+    [[nodiscard]] Parameter parameter(std::size_t id) const;
+  };
+
+  struct Listing;
+
+  OptimizerOptions options;
+  std::vector<Group> groups{};
+  std::vector<GroupOptions> group_options{};
+  std::deque<Entry> entries{};
+  std::map<std::string, std::size_t, std::less<>> index{};
+  std::deque<Average> averages{};
+  api::Owned report{};  ///< See `Control::report`. It is on the first weight's device.
+  std::int64_t steps = 0;
+
+  Engine engine{};
+  bool prepared = false;
+  Control control{};
+  std::vector<Parameter> parameters{};
+  std::vector<TensorView> accumulators{};
+  std::vector<Sampling> samplings{};
+  std::vector<double> rates{};
+
+  [[nodiscard]] Entry& entry(std::string_view name);
+  [[nodiscard]] Group& group(std::size_t number);
+  /// Throws unless a group's rule may become this one.
+  void check_rule(const Rule& rule, std::size_t number);
+  Average& follow(Average average);
+  void prepare();
+  /// Checks that a step may be taken, and sets its rates.
+  void begin_step();
+  void finish_step();
+};
+
+}  // namespace thalweg

@@ -1,0 +1,199 @@
+#include "api/state_file.hpp"
+
+#include <bit>
+#include <cerrno>
+#include <cmath>
+#include <cstring>
+#include <fstream>
+#include <iomanip>
+#include <string_view>
+#include <system_error>
+
+#include "api/whole_file.hpp"
+#include "core/message.hpp"
+#include "core/walk.hpp"
+
+namespace thalweg::api {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the file holds little-endian numbers as they lie");
+
+constexpr std::string_view magic = "thalweg state ";
+constexpr std::string_view version = "1";
+constexpr std::string_view end_of_list = "end";
+
+/// The CRC-32 of zlib and PNG, eight bytes at a time.
+class Crc32 {
+ public:
+  void add(std::string_view bytes) {
+    std::size_t i = 0;
+    for (; i + 8 <= bytes.size(); i += 8) {
+      std::uint64_t word = 0;
+      std::memcpy(&word, &bytes[i], 8);
+      word ^= state_;
+      state_ = 0;
+      for (std::size_t k = 0; k < 8; ++k) {
+        state_ ^= tables[7 - k][(word >> (8 * k)) & 0xff];
+      }
+    }
+    for (; i < bytes.size(); ++i) {
+      state_ = (state_ >> 8) ^ tables[0][(state_ ^ static_cast<unsigned char>(bytes[i])) & 0xff];
+    }
+  }
+  [[nodiscard]] std::array<char, 4> bytes() const { return std::bit_cast<std::array<char, 4>>(~state_); }
+
+ private:
+  static constexpr auto tables = [] {
+    std::array<std::array<std::uint32_t, 256>, 8> result{};
+    for (std::uint32_t byte = 0; byte < 256; ++byte) {
+      std::uint32_t crc = byte;
+      for (auto& table : result) {
+        for (int bit = 0; bit < 8; ++bit) {
+          crc = (crc >> 1) ^ ((crc & 1) * 0xedb88320U);
+        }
+        table[byte] = crc;
+      }
+    }
+    return result;
+  }();
+
+  std::uint32_t state_ = 0xffffffffU;
+};
+
+/// Escapes all that could break a line or a terminal.
+std::string printable(std::string_view text) {
+  std::string result;
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    result += byte < 0x20 || byte > 0x7e ? message("\\x", std::hex, std::setw(2), std::setfill('0'), int{byte})
+                                         : std::string(1, c);
+  }
+  return result;
+}
+
+std::string line_of(const Record& record) {
+  const TensorView view = record.tensor->view();
+  return message(printable(record.name), " ", view.dtype, " ", core::shape_text(view));
+}
+
+class Reader {
+ public:
+  explicit Reader(std::istream& in) : in_(in) {}
+
+  /// Stops a little past the length that is expected, which is enough to show how the line differs.
+  std::string line(std::size_t expected_length) {
+    std::string text;
+    for (char c = 0; text.size() < expected_length + 200 && (read({&c, 1}), c != '\n');) {
+      text += c;
+    }
+    return text;
+  }
+
+  void expect_line(std::string_view expected) {
+    if (const std::string found = line(expected.size()); found != expected) {
+      throw std::runtime_error(
+          message("it does not match: it has \"", printable(found), "\" where \"", expected, "\" should be"));
+    }
+  }
+
+  void read(std::span<char> bytes) {
+    if (!in_.read(bytes.data(), static_cast<std::streamsize>(bytes.size()))) {
+      throw std::runtime_error("it is cut short");
+    }
+    crc_.add({bytes.data(), bytes.size()});
+  }
+
+  void expect_end() {
+    const auto expected = crc_.bytes();
+    std::array<char, 4> found{};
+    read(found);
+    if (found != expected || in_.peek() != std::istream::traits_type::eof()) {
+      throw std::runtime_error("it is damaged: its checksum does not match its contents");
+    }
+  }
+
+ private:
+  std::istream& in_;
+  Crc32 crc_;
+};
+
+void check_counts(const Record& record, const std::vector<char>& bytes) {
+  for (std::size_t i = 0; i < record.counts; ++i) {
+    double count = 0;
+    std::memcpy(&count, &bytes[i * sizeof count], sizeof count);
+    if (!(count >= 0 && count <= 0x1p53 && count == std::floor(count))) {
+      throw std::runtime_error(message("its \"", printable(record.name), "\" holds the impossible count ", count));
+    }
+  }
+}
+
+}  // namespace
+
+void write_state_file(const std::filesystem::path& path, std::span<const Record> records,
+                      const Execution& execution) {
+  write_whole_file(path, [&](std::ostream& out) {
+    Crc32 crc;
+    const auto put = [&](std::string_view bytes) {
+      crc.add(bytes);
+      out << bytes;
+    };
+    put(message(magic, version, "\n"));
+    for (const Record& record : records) {
+      put(line_of(record) + "\n");
+    }
+    put(message(end_of_list, "\n"));
+    std::string bytes;
+    for (const Record& record : records) {
+      bytes.resize(record.tensor->bytes());
+      record.tensor->read(bytes.data(), execution);
+      put(bytes);
+    }
+    out.write(crc.bytes().data(), 4);
+  });
+}
+
+std::vector<std::vector<char>> read_state(std::istream& in, std::span<const Record> records) {
+  Reader reader(in);
+  const std::string first = reader.line(magic.size());
+  if (!first.starts_with(magic)) {
+    throw std::runtime_error("it is not a Thalweg state file");
+  }
+  if (first.substr(magic.size()) != version) {
+    throw std::runtime_error(message("its format is version ", printable(first.substr(magic.size())),
+                                     " and this release reads version ", version));
+  }
+  for (const Record& record : records) {
+    reader.expect_line(line_of(record));
+  }
+  reader.expect_line(end_of_list);
+  std::vector<std::vector<char>> contents;
+  for (const Record& record : records) {
+    reader.read(contents.emplace_back(record.tensor->bytes()));
+  }
+  reader.expect_end();
+  for (std::size_t i = 0; i < records.size(); ++i) {
+    check_counts(records[i], contents[i]);
+  }
+  return contents;
+}
+
+std::vector<std::vector<char>> read_state_file(const std::filesystem::path& path, std::span<const Record> records) {
+  std::ifstream in(path, std::ios::binary);
+  if (!in) {
+    throw std::system_error(errno, std::generic_category(), message("cannot load ", path));
+  }
+  try {
+    return read_state(in, records);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(message("cannot load ", path, ": ", error.what()));
+  }
+}
+
+void restore(std::span<const Record> records, const std::vector<std::vector<char>>& contents,
+             const Execution& execution) {
+  for (std::size_t i = 0; i < records.size(); ++i) {
+    records[i].tensor->write(contents[i].data(), execution);
+  }
+}
+
+}  // namespace thalweg::api

@@ -1,0 +1,11 @@
+// Compiled with --ftz=true.
+
+#include "cuda/runtime.cuh"
+
+namespace thalweg::cuda {
+
+void launch(const Queue& queue, std::int64_t blocks, FlushingKernel kernel) {
+  std::visit([&](const auto* chosen) { launch_one(queue, blocks, chosen); }, kernel);
+}
+
+}  // namespace thalweg::cuda
