@@ -57,6 +57,8 @@ macro(thalweg_instruction_set name)
   thalweg_internal(thalweg_${name})
   target_compile_definitions(thalweg_${name} PRIVATE THALWEG_ISA=${name} THALWEG_KERNELS=${name}_kernels)
   target_compile_options(thalweg_${name} PRIVATE -O3 -U_GLIBCXX_ASSERTIONS ${ARGN})
+  # Lets GCC move a long rule's branches on its options out of the loop, which otherwise does not vectorise.
+  target_compile_options(thalweg_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=max-unswitch-insns=200>)
   list(APPEND thalweg_objects $<TARGET_OBJECTS:thalweg_${name}>)
 endmacro()
 thalweg_instruction_set(baseline)

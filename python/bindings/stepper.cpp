@@ -8,6 +8,39 @@
 #include "core/message.hpp"
 
 namespace thalweg::python {
+namespace {
+
+/// The keys and dtypes of a parameter's state. A null key stands for none.
+struct Layout {
+  struct State {
+    nb::handle values;
+    nb::handle scales;
+    DType dtype{};
+  };
+
+  DType weight;
+  bool narrow;
+  std::optional<DType> remainder;
+  nb::handle product;
+  std::array<State, max_states> states;
+
+  Layout(const Rule& rule, DType weight, bool narrow)
+      : weight(weight), narrow(narrow), remainder(remainder_dtype(weight, narrow)) {
+    if (const char* name = product_name_of(rule)) {
+      product = key_for(name);
+    }
+    const auto all = state_of(rule);
+    for (std::size_t s = 0; s < max_states; ++s) {
+      if (all[s].narrowest != rules::Narrowest::unused) {
+        const DType dtype = state_dtype(all[s].narrowest, weight, narrow);
+        states[s] = {key_for(all[s].name, dtype == working_dtype(weight) ? "" : "_codes"),
+                     has_scales(dtype) ? key_for(all[s].name, "_scales") : nb::handle(), dtype};
+      }
+    }
+  }
+};
+
+}  // namespace
 
 /// One pass over the Python objects, which fills the stepper's arrays.
 struct Stepper::Walk {
@@ -17,6 +50,7 @@ struct Stepper::Walk {
   nb::list handed_over{};
   nb::list written{};
   std::uint32_t next_id = 0;
+  Py_ssize_t state_position = 0;
 
   [[noreturn]] void blame(nb::handle param, const char* what) const {
     refuse(nb::str(host.attr("describe")(param)).c_str(), ": ", what);
@@ -33,35 +67,40 @@ struct Stepper::Walk {
     return true;
   }
 
-  bool fetch_counter(nb::handle entry, const char* name, Device device, double*& counter) {
+  bool fetch_counter(nb::handle entry, nb::handle key, Device device, double*& counter) {
     TensorView view;
-    const bool found = fetch(entry, key_for(name), DType::float64, device, view) && view.size == 1;
+    const bool found = fetch(entry, key, DType::float64, device, view) && view.size == 1;
     counter = static_cast<double*>(view.data);
     return found;
   }
 
+  /// state[param]. Hashing a tensor runs Python code, so first try the entry after the last one found.
+  nb::handle entry_of(nb::handle param) {
+    Py_ssize_t next = state_position;
+    PyObject* key = nullptr;
+    PyObject* entry = nullptr;
+    if (PyDict_Next(state.ptr(), &next, &key, &entry) != 0 && key == param.ptr()) {
+      state_position = next;
+      return entry;
+    }
+    return find(state, param);
+  }
+
   /// False if any of the state is missing or in another form.
-  bool fetch_state(nb::handle param, const Rule& rule, bool narrow, Parameter& parameter) {
-    const nb::handle entry = find(state, param);
-    const DType weight = parameter.weight.dtype;
+  bool fetch_state(nb::handle param, const Layout& layout, Parameter& parameter) {
+    static const nb::handle step = interned("step");
+    const nb::handle entry = entry_of(param);
     const Device device = parameter.weight.device;
-    const char* product = product_name_of(rule);
-    const std::optional<DType> remainder = remainder_dtype(weight, narrow);
-    if (!entry.is_valid() || !fetch_counter(entry, "step", device, parameter.step) ||
-        (product != nullptr && !fetch_counter(entry, product, device, parameter.product)) ||
-        (remainder && !fetch(entry, key_for("remainder"), *remainder, device, parameter.remainder))) {
+    if (!entry.is_valid() || !fetch_counter(entry, step, device, parameter.step) ||
+        (layout.product && !fetch_counter(entry, layout.product, device, parameter.product)) ||
+        (layout.remainder && !fetch(entry, key_for("remainder"), *layout.remainder, device, parameter.remainder))) {
       return false;
     }
-    const auto states = state_of(rule);
     for (std::size_t s = 0; s < max_states; ++s) {
-      if (states[s].narrowest == rules::Narrowest::unused) {
-        continue;
-      }
-      const DType dtype = state_dtype(states[s].narrowest, weight, narrow);
-      const nb::handle key = key_for(states[s].name, dtype == working_dtype(weight) ? "" : "_codes");
+      const Layout::State& form = layout.states[s];
       auto& [values, scales] = parameter.state[s];
-      if (!fetch(entry, key, dtype, device, values) ||
-          (has_scales(dtype) && !fetch(entry, key_for(states[s].name, "_scales"), DType::float32, device, scales))) {
+      if ((form.values && !fetch(entry, form.values, form.dtype, device, values)) ||
+          (form.scales && !fetch(entry, form.scales, DType::float32, device, scales))) {
         return false;
       }
     }
@@ -100,11 +139,13 @@ struct Stepper::Walk {
   }
 
   void add_group(const Rule& kind, nb::handle group, const SharedOptions& shared) {
+    static const nb::handle grad_key = interned("grad");
+    std::optional<Layout> layout;
     std::optional<Device> read_for;  // Which tensor options stay on the GPU depends on the device.
     for (const nb::handle param : group[key_for("params")]) {
       Parameter parameter;
       parameter.id = next_id++;
-      const nb::object grad = nb::getattr(param, key_for("grad"));
+      const nb::object grad = nb::getattr(param, grad_key);
       if (grad.is_none()) {
         continue;
       }
@@ -117,10 +158,12 @@ struct Stepper::Walk {
         read_for = parameter.weight.device;
         out.groups_.push_back(read_group(kind, group, *read_for, out.viewer_));
       }
-      const Rule& rule = out.groups_.back().rule;
-      if (!fetch_state(param, rule, narrow, parameter)) {
+      if (!layout || layout->weight != parameter.weight.dtype || layout->narrow != narrow) {
+        layout.emplace(out.groups_.back().rule, parameter.weight.dtype, narrow);
+      }
+      if (!fetch_state(param, *layout, parameter)) {
         host.attr("conform")(group, param);
-        if (!fetch_state(param, rule, narrow, parameter)) {
+        if (!fetch_state(param, *layout, parameter)) {
           blame(param, "its state is not dense tensors on its own device");
         }
       }

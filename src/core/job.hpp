@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 
+#include "formats/noise.hpp"
 #include "thalweg/engine.hpp"
 
 namespace thalweg::core {
@@ -78,10 +79,11 @@ THALWEG_INLINE BlockPlace place_of(const Blocks& blocks, std::int64_t block) {
   return {row * blocks.row_length + column, column};
 }
 
-/// What the prologue works out for a job: the bytes of a `Stage`, and the key of its noise.
+/// What the prologue works out for a job: the bytes of a `Stage`, and any noise for its rounding.
 struct Constants {
   alignas(8) std::array<unsigned char, 120> stage;
-  std::uint32_t noise_key;
+  std::array<formats::Noise, max_states> state_noise;
+  formats::Noise remainder_noise;
 };
 
 /// What is decided once for a step and then holds on every device.

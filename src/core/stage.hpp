@@ -84,7 +84,13 @@ THALWEG_INLINE void prologue(const R& rule, const Job& job, double grad_factor, 
   } else {
     write_stage<R, float>(rule, counters, grad_factor, out);
   }
-  out.noise_key = formats::noise_key(static_cast<std::uint64_t>(formats::larger(counters.step, 0.0)), job.id);
+  if (job.rounds_randomly) {
+    const auto step = static_cast<std::uint64_t>(formats::larger(counters.step, 0.0));
+    for (int s = 0; s < static_cast<int>(max_states); ++s) {
+      out.state_noise[s] = formats::Noise::draw(step, job.id, s).from(job.first_element);
+    }
+    out.remainder_noise = formats::Noise::draw(step, job.id, max_states).from(job.first_element);
+  }
   *job.step = counters.step;
   if (job.product != nullptr) {
     *job.product = counters.product;

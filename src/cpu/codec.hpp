@@ -6,20 +6,23 @@
 #include <type_traits>
 
 #include "core/stage.hpp"
+#include "cpu/avx2.hpp"
 #include "cpu/tile.hpp"
 #include "formats/blocks.hpp"
 #include "formats/half.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
 
+using by_hand::For;
 using core::Operand;
+using formats::Noise;
 
-template <class Stored, class T, class Convert>
+template <class Format, class Stored, class T, class Convert>
 THALWEG_INLINE T* load_as(const Operand& operand, const Tile& tile, T* __restrict buffer, const Convert& convert) {
   Buffer<Stored> staging;
   const Stored* stored = gather(operand, tile, staging.data());
   const int count = tile.count;
-  for (int i = 0; i < count; ++i) {
+  for (int i = by_hand::decode(For<Format>{}, count, stored, buffer); i < count; ++i) {
     buffer[i] = static_cast<T>(convert(stored[i]));
   }
   return buffer;
@@ -45,12 +48,12 @@ T* load(const Operand& operand, const Tile& tile, T* buffer) {
     case dtype_of<T>():
       return gather(operand, tile, buffer);
     case dtype_of<Other>():
-      return load_as<Other>(operand, tile, buffer, [](Other x) { return x; });
+      return load_as<Other, Other>(operand, tile, buffer, [](Other x) { return x; });
     case DType::bfloat16:
-      return load_as<std::uint16_t>(operand, tile, buffer,
+      return load_as<formats::Bf16, std::uint16_t>(operand, tile, buffer,
                                     [](std::uint16_t x) { return formats::widen<formats::Bf16>(x); });
     default:
-      return load_as<std::uint16_t>(operand, tile, buffer,
+      return load_as<formats::Fp16, std::uint16_t>(operand, tile, buffer,
                                     [](std::uint16_t x) { return formats::widen<formats::Fp16>(x); });
   }
 }
@@ -78,20 +81,22 @@ struct SplitWeights {
     const std::uint16_t* weights = gather(job.weight, tile, weight_staging.data());
     const Remainder* remainders = gather(job.remainder, tile, remainder_staging.data());
     const int count = tile.count;
-    for (int i = 0; i < count; ++i) {
+    for (int i = by_hand::decode(For<Half>{}, count, weights, remainders, values); i < count; ++i) {
       values[i] = formats::join<Half>(weights[i], remainders[i]);
     }
   }
 
-  static void store(const core::Job& job, const Tile& tile, const float* values, const std::uint32_t* noise) {
+  static void store(const core::Job& job, const Tile& tile, const float* values, Noise noise) {
     Buffer<std::uint16_t> weight_staging;
     Buffer<Remainder> remainder_staging;
     std::uint16_t* weights = place(job.weight, tile, weight_staging.data());
     Remainder* remainders = place(job.remainder, tile, remainder_staging.data());
     const int count = tile.count;
+    const int done = by_hand::encode(For<Half>{}, count, values, noise.from(tile.first), weights, remainders);
+    std::uint32_t random = noise.at(tile.first + done);
   THALWEG_INDEPENDENT_ITERATIONS
-    for (int i = 0; i < count; ++i) {
-      formats::split<Half>(values[i], sizeof(Remainder) == 1 ? noise[i] : 0, weights[i], remainders[i]);
+    for (int i = done; i < count; ++i, random += noise.slope) {
+      formats::split<Half>(values[i], random, weights[i], remainders[i]);
     }
     scatter(job.weight, tile, weights);
     scatter(job.remainder, tile, remainders);
@@ -111,7 +116,7 @@ THALWEG_INLINE T* load_weights(const core::Job& job, const Tile& tile, T* buffer
 
 template <class T>
 THALWEG_INLINE void store_weights(const core::Job& job, const Tile& tile, T* values,
-                                  const std::uint32_t* noise) {
+                                  Noise noise) {
   if constexpr (std::is_same_v<T, float>) {
     if (job.remainder.data != nullptr) {
       return core::with_split(job, [&]<class Half, class Remainder>() { SplitWeights<Half, Remainder>::store(job, tile, values, noise); });
@@ -120,51 +125,43 @@ THALWEG_INLINE void store_weights(const core::Job& job, const Tile& tile, T* val
   scatter(job.weight, tile, values);
 }
 
-/// Calls visit(length), with a length that is known when compiling if the block is whole.
-template <class Visit>
-THALWEG_INLINE void with_length(int length, const Visit& visit) {
-  length == block_size ? visit(std::integral_constant<int, block_size>{}) : visit(length);
-}
-
 template <class Grid, class T>
 T* load_blocks(const Operand& operand, const float* scales, const BlockTile& tile, T* buffer) {
   Buffer<typename Grid::Code> staging;
   const auto* codes = gather(operand, tile, staging.data());
-  T* values = buffer;
-  for (int b = 0; b < tile.blocks; codes += tile.lengths[b], values += tile.lengths[b], ++b) {
-    const float scale = scales[tile.first_block + b];
-    with_length(tile.lengths[b], [=](auto known) {
-      const int length = known;
-  THALWEG_INDEPENDENT_ITERATIONS
-      for (int i = 0; i < length; ++i) {
-        values[i] = Grid::decode(codes[i], scale);
-      }
-    });
-  }
+  for_each_block(tile, [=](std::int64_t block, int at, int length) THALWEG_INLINE_LAMBDA {
+    const float scale = scales[block];
+    const int done = by_hand::decode(For<Grid>{}, length, codes + at, scale, buffer + at);
+    THALWEG_INDEPENDENT_ITERATIONS
+    for (int i = done; i < length; ++i) {
+      buffer[at + i] = Grid::decode(codes[at + i], scale);
+    }
+  });
   return buffer;
 }
 
 template <class Grid, class T>
-void store_blocks(const Operand& operand, float* scales, const BlockTile& tile, const T* values,
-                  const std::uint32_t* noise, std::uint32_t stream) {
+void store_blocks(const Operand& operand, float* scales, const BlockTile& tile, const T* values, Noise noise) {
+  // All the scales come first, so that the wait for one overlaps the search for the next.
+  for_each_block(tile, [=](std::int64_t block, int at, int length) THALWEG_INLINE_LAMBDA {
+    std::int32_t largest = formats::lowest_rank;
+    for (int i = 0; i < length; ++i) {
+      largest = formats::larger(largest, formats::rank(static_cast<float>(values[at + i])));
+    }
+    scales[block] = Grid::scale(largest);
+  });
   Buffer<typename Grid::Code> staging;
-  auto* const start = place(operand, tile, staging.data());
-  for (int b = 0, at = 0; b < tile.blocks; at += tile.lengths[b], ++b) {
-    with_length(tile.lengths[b], [&, codes = start + at, x = values + at, random = noise + at](auto known) {
-      const int length = known;
-      std::int32_t largest = formats::lowest_rank;
-      for (int i = 0; i < length; ++i) {
-        largest = formats::larger(largest, formats::rank(static_cast<float>(x[i])));
-      }
-      const float scale = Grid::scale(largest);
-      scales[tile.first_block + b] = scale;
-  THALWEG_INDEPENDENT_ITERATIONS
-      for (int i = 0; i < length; ++i) {
-        codes[i] = Grid::encode(static_cast<float>(x[i]), scale, random[i], stream);
-      }
-    });
-  }
-  scatter(operand, tile, start);
+  auto* const codes = place(operand, tile, staging.data());
+  for_each_block(tile, [=, noise = noise.from(tile.first)](std::int64_t block, int at, int length) THALWEG_INLINE_LAMBDA {
+    const float scale = scales[block];
+    const int done = by_hand::encode(For<Grid>{}, length, values + at, scale, noise.from(at), codes + at);
+    std::uint32_t random = noise.at(at + done);
+    THALWEG_INDEPENDENT_ITERATIONS
+    for (int i = done; i < length; ++i, random += noise.slope) {
+      codes[at + i] = Grid::encode(static_cast<float>(values[at + i]), scale, random);
+    }
+  });
+  scatter(operand, tile, codes);
 }
 
 template <class T>
@@ -183,26 +180,17 @@ THALWEG_INLINE T* load_state(const core::Job& job, int slot, const BlockTile& ti
 /// Stores state in one of the formats that round at random.
 template <class T>
 void store_narrow_state(const core::Job& job, int slot, const BlockTile& tile, const T* values,
-                        const std::uint32_t* noise) {
+                        Noise noise) {
   const Operand& operand = job.state[slot];
-  const std::uint32_t stream = formats::noise_stream(slot);
   switch (operand.dtype) {
     case DType::int8:
-      return store_blocks<formats::SignedBlocks>(operand, job.scales[slot], tile, values, noise, stream);
+      return store_blocks<formats::SignedBlocks>(operand, job.scales[slot], tile, values, noise);
     case DType::uint8:
-      return store_blocks<formats::PositiveBlocks>(operand, job.scales[slot], tile, values, noise, stream);
+      return store_blocks<formats::PositiveBlocks>(operand, job.scales[slot], tile, values, noise);
     default:
       return store_as<std::uint16_t>(operand, tile, [=](int i) {
-        return formats::round_randomly(static_cast<float>(values[i]), noise[i], stream);
+        return formats::round_randomly(static_cast<float>(values[i]), noise.at(tile.first + i));
       });
-  }
-}
-
-inline void fill_noise(const core::Job& job, std::uint32_t key, const Tile& tile, std::uint32_t* noise) {
-  const std::uint32_t first = job.first_element + static_cast<std::uint32_t>(tile.first);
-  const int count = tile.count;
-  for (int i = 0; i < count; ++i) {
-    noise[i] = formats::noise_at(key, first + static_cast<std::uint32_t>(i));
   }
 }
 

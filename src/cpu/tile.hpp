@@ -14,6 +14,8 @@
 #define THALWEG_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #endif
 
+#define THALWEG_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace thalweg::cpu::THALWEG_ISA {
 
 inline constexpr int tile_blocks = 4;
@@ -106,6 +108,16 @@ struct BlockTile : Tile {
   int blocks;
   std::array<int, tile_blocks> lengths;
 };
+
+/// Calls visit(block, where it starts in the tile, its length).
+template <class Visit>
+THALWEG_INLINE void for_each_block(const BlockTile& tile, const Visit& visit) {
+  for (int b = 0, at = 0; b < tile.blocks; at += tile.lengths[b], ++b) {
+    // With a constant length, a whole block's loops unroll and have no tails.
+    tile.lengths[b] == block_size ? visit(tile.first_block + b, at, block_size)
+                                  : visit(tile.first_block + b, at, tile.lengths[b]);
+  }
+}
 
 /// Calls visit(tile) over a range of a job's blocks.
 template <class Visit>

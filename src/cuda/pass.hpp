@@ -82,7 +82,7 @@ struct Pass {
   using R = Run<T, Width, Plain>;
   using Raw = typename R::Raw;
   using Values = typename R::Values;
-  using Noise = std::array<std::uint32_t, Width>;
+  using Noise = formats::Noise;
   static constexpr int lanes = block_size / Width;  ///< The threads that share a storage block.
   static constexpr bool splits = !Plain && std::is_same_v<T, float>;
   static_assert(lanes <= warp_size);
@@ -120,19 +120,11 @@ struct Pass {
       }
     });
 
-    Noise noise{};
-    if (!Plain && job.rounds_randomly) {
-      THALWEG_UNROLL
-      for (int i = 0; i < Width; ++i) {
-        noise[i] = formats::noise_at(shared.constants.noise_key,
-                                     job.first_element + static_cast<std::uint32_t>(run.first + i));
-      }
-    }
-    store_weights(job, run, weights, noise);
+    store_weights(job, run, weights, shared.constants.remainder_noise.from(run.first));
     THALWEG_UNROLL
     for (int s = 0; s < static_cast<int>(max_states); ++s) {
       if (job.state[s].data != nullptr) {
-        store_state(thread, job, s, run, block, states[s], noise);
+        store_state(thread, job, s, run, block, states[s], shared.constants.state_noise[s].from(run.first));
       }
     }
     add_samples(job, run, weights);
@@ -159,7 +151,7 @@ struct Pass {
   }
 
   THALWEG_INLINE static void store_weights(const core::Job& job, const R& run, const Values& values,
-                                           const Noise& noise) {
+                                           Noise noise) {
     if constexpr (splits) {
       if (job.remainder.data != nullptr) {
         return core::with_split(job, [&]<class Half, class Remainder>() {
@@ -167,7 +159,7 @@ struct Pass {
           std::array<Remainder, Width> remainders;
           THALWEG_UNROLL
           for (int i = 0; i < Width; ++i) {
-            formats::split<Half>(values[i], noise[i], weights[i], remainders[i]);
+            formats::split<Half>(values[i], noise.at(i), weights[i], remainders[i]);
           }
           run.template write<std::uint16_t>(job.weight, [&](int i) { return weights[i]; });
           run.template write<Remainder>(job.remainder, [&](int i) { return remainders[i]; });
@@ -190,15 +182,14 @@ struct Pass {
 
   template <class Thread>
   THALWEG_INLINE static void store_state(Thread& thread, const core::Job& job, int slot, const R& run,
-                                         std::int64_t block, const Values& values, const Noise& noise) {
+                                         std::int64_t block, const Values& values, Noise noise) {
     const Operand& operand = job.state[slot];
     if (Plain || operand.dtype == dtype_of<T>()) {
       return run.store(operand, values);
     }
-    const std::uint32_t stream = formats::noise_stream(slot);
     if (operand.dtype == DType::bfloat16) {
       return run.template write<std::uint16_t>(
-          operand, [&](int i) { return formats::round_randomly(static_cast<float>(values[i]), noise[i], stream); });
+          operand, [&](int i) { return formats::round_randomly(static_cast<float>(values[i]), noise.at(i)); });
     }
 
     std::int32_t largest = formats::lowest_rank;
@@ -217,7 +208,7 @@ struct Pass {
         job.scales[slot][block] = scale;
       }
       run.template write<typename Grid::Code>(
-          operand, [&](int i) { return Grid::encode(static_cast<float>(values[i]), scale, noise[i], stream); });
+          operand, [&](int i) { return Grid::encode(static_cast<float>(values[i]), scale, noise.at(i)); });
     };
     operand.dtype == DType::int8 ? encode(formats::SignedBlocks{}) : encode(formats::PositiveBlocks{});
   }

@@ -9,7 +9,6 @@
 #include <cmath>
 
 #include "formats/bits.hpp"
-#include "formats/noise.hpp"
 
 namespace thalweg::formats {
 
@@ -35,8 +34,8 @@ struct PositiveBlocks {
     const std::int32_t top = (largest_rank - lowest_rank + grid_step - 1) & -grid_step;
     return float_of(static_cast<std::uint32_t>(larger(top - 255 * grid_step, 0)));
   }
-  THALWEG_INLINE static Code encode(float x, float scale, std::uint32_t noise, std::uint32_t stream) {
-    const auto place = static_cast<std::int32_t>(bits_of(x) - bits_of(scale) + draw<grid_shift>(noise, stream));
+  THALWEG_INLINE static Code encode(float x, float scale, std::uint32_t random) {
+    const auto place = static_cast<std::int32_t>(bits_of(x) - bits_of(scale) + (random >> (32 - grid_shift)));
     return static_cast<Code>(smaller(larger(place >> grid_shift, 0), 255));
   }
   THALWEG_INLINE static float decode(Code code, float scale) {
@@ -52,8 +51,8 @@ struct SignedBlocks {
     const std::int32_t top = (largest_rank - lowest_rank + grid_step - 1) & -octave;
     return float_of(static_cast<std::uint32_t>(larger(top - 14 * octave, 0)));
   }
-  THALWEG_INLINE static Code encode(float x, float scale, std::uint32_t noise, std::uint32_t stream) {
-    const std::uint32_t place = place_of(::fabsf(x), scale) + draw<grid_shift>(noise, stream);
+  THALWEG_INLINE static Code encode(float x, float scale, std::uint32_t random) {
+    const std::uint32_t place = place_of(::fabsf(x), scale) + (random >> (32 - grid_shift));
     return static_cast<Code>(smaller(place >> grid_shift, 127U) | ((bits_of(x) >> 24) & 0x80U));
   }
   THALWEG_INLINE static float decode(Code code, float scale) {

@@ -9,24 +9,25 @@
 #include <cmath>
 
 #include "formats/bits.hpp"
-#include "formats/noise.hpp"
 
 namespace thalweg::formats {
 
 struct Bf16 {
   static constexpr std::uint32_t infinity = float_infinity;
+  static constexpr std::uint32_t nan = 0x7fc00000U;
   static constexpr int mantissa_bits = 7;
   static constexpr double smallest_normal = 0x1p-126;
 
   THALWEG_INLINE static std::uint32_t extend(float x) {
     // Rounding would carry some NaNs into the sign.
-    return x == x ? bits_of(x) : 0x7fc00000U;  // NOLINT(misc-redundant-expression): false for NaN alone
+    return x == x ? bits_of(x) : nan;  // NOLINT(misc-redundant-expression): false for NaN alone
   }
   THALWEG_INLINE static float value(std::uint32_t extended) { return float_of(extended); }
 };
 
 struct Fp16 {
   static constexpr std::uint32_t infinity = 0x7c000000U;
+  static constexpr std::uint32_t nan = 0x7e000000U;
   static constexpr int mantissa_bits = 10;
   static constexpr double smallest_normal = 0x1p-14;
 
@@ -34,7 +35,7 @@ struct Fp16 {
   THALWEG_INLINE static std::uint32_t extend(float x) {
     const std::uint32_t place = place_of(smaller(::fabsf(x), 65536.0F), float{smallest_normal});
     const std::uint32_t extended = (bits_of(x) & sign_bit) | (place << 3);
-    return x == x ? extended : 0x7e000000U;  // NOLINT(misc-redundant-expression): false for NaN alone
+    return x == x ? extended : nan;  // NOLINT(misc-redundant-expression): false for NaN alone
   }
   THALWEG_INLINE static float value(std::uint32_t extended) {
     const std::uint32_t magnitude = extended & ~sign_bit;
@@ -62,28 +63,29 @@ THALWEG_INLINE std::uint16_t nearest(double x) {
 }
 
 /// Unbiased rounding to bfloat16, for state that 8 bits cannot carry.
-THALWEG_INLINE std::uint16_t round_randomly(float x, std::uint32_t noise, std::uint32_t stream) {
-  return static_cast<std::uint16_t>((Bf16::extend(x) + draw<16>(noise, stream)) >> 16);
+THALWEG_INLINE std::uint16_t round_randomly(float x, std::uint32_t random) {
+  return static_cast<std::uint16_t>((Bf16::extend(x) + (random >> 16)) >> 16);
 }
 
 /// The value of a weight and its remainder (int16 or int8). The user may have overwritten the weight, so
 /// the remainder never moves it past its neighbours' midpoints, through zero, or off infinity or NaN.
 template <class Half, class Remainder>
 THALWEG_INLINE float join(std::uint16_t weight, Remainder remainder) {
-  const std::uint32_t high = static_cast<std::uint32_t>(weight) << 16;
-  const auto magnitude = static_cast<std::int32_t>(high & ~sign_bit);
-  const std::int32_t low = remainder * (sizeof(Remainder) == 1 ? 256 : 1);
-  const bool finite = magnitude < static_cast<std::int32_t>(Half::infinity);
-  return Half::value((high & sign_bit) | static_cast<std::uint32_t>(larger(magnitude + (finite ? low : 0), 0)));
+  // In 16-bit terms, so that a vector holds twice as many.
+  const auto magnitude = static_cast<std::int16_t>(weight & 0x7fff);
+  const auto low = static_cast<std::int16_t>(remainder * (sizeof(Remainder) == 1 ? 256 : 1));
+  const std::int16_t if_finite = magnitude < static_cast<std::int16_t>(Half::infinity >> 16) ? low : 0;
+  const std::int16_t usable = larger<std::int16_t>(if_finite, magnitude == 0 ? 0 : INT16_MIN);
+  return Half::value((static_cast<std::uint32_t>(weight) << 16) + static_cast<std::uint32_t>(usable));
 }
 
 /// The inverse of `join`: exact with an int16 remainder, unbiased with an int8 one. Ties round away from
 /// zero, since a signed remainder holds −½ of a step and not +½.
 template <class Half, class Remainder>
-THALWEG_INLINE void split(float x, std::uint32_t noise, std::uint16_t& weight, Remainder& remainder) {
+THALWEG_INLINE void split(float x, std::uint32_t random, std::uint16_t& weight, Remainder& remainder) {
   std::uint32_t extended = Half::extend(x);
   if constexpr (sizeof(Remainder) == 1) {
-    extended += draw<8>(noise, noise_stream(remainder_stream));
+    extended += random >> 24;
     remainder = static_cast<Remainder>(extended >> 8);
   } else {
     remainder = static_cast<Remainder>(extended);

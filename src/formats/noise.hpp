@@ -8,31 +8,29 @@
 
 namespace thalweg::formats {
 
-/// The SplitMix64 finaliser over a step count and a tensor's id.
-THALWEG_INLINE std::uint32_t noise_key(std::uint64_t step, std::uint32_t id) {
-  std::uint64_t x = step * 0x9e3779b97f4a7c15ULL + (id + 1ULL) * 0xd1b54a32d192ed03ULL;
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
-  return static_cast<std::uint32_t>(x >> 32);
-}
+/// The noise for one tensor of state on one step: the top bits of a·element + b, with a and b drawn afresh.
+/// Each element's noise is uniform and independent of its past, and any two elements' are uncorrelated. That
+/// is all that unbiased rounding needs, and in a loop it costs one addition where a hash costs eight.
+struct Noise {
+  std::uint32_t slope;
+  std::uint32_t offset;
 
-/// One hash serves all of an element's roundings, through `draw`.
-THALWEG_INLINE std::uint32_t noise_at(std::uint32_t key, std::uint32_t element) {
-  std::uint32_t x = element * 0x9e3779b9U + key;
-  x = (x ^ (x >> 16)) * 0x7feb352dU;
-  return x ^ (x >> 15);
-}
+  /// `stream` tells apart a parameter's states and its remainder. This is the SplitMix64 finaliser.
+  THALWEG_INLINE static Noise draw(std::uint64_t step, std::uint32_t id, int stream) {
+    std::uint64_t x = step * 0x9e3779b97f4a7c15ULL + (8ULL * id + stream + 1) * 0xd1b54a32d192ed03ULL;
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+    x ^= x >> 31;
+    return {static_cast<std::uint32_t>(x >> 32), static_cast<std::uint32_t>(x)};
+  }
 
-/// An odd multiplier for each of an element's roundings: its three states, then its remainder.
-THALWEG_INLINE constexpr std::uint32_t noise_stream(int index) {
-  return index == 0 ? 0x846ca68bU : index == 1 ? 0x85ebca6bU : index == 2 ? 0xc2b2ae35U : 0x27d4eb2fU;
-}
-inline constexpr int remainder_stream = 3;
+  /// A random word, whose top bits are the ones to use. Elements count modulo 2³².
+  [[nodiscard]] THALWEG_INLINE std::uint32_t at(std::int64_t element) const {
+    return slope * static_cast<std::uint32_t>(element) + offset;
+  }
 
-/// A number uniform in [0, 2^Bits).
-template <int Bits>
-THALWEG_INLINE std::uint32_t draw(std::uint32_t noise, std::uint32_t stream) {
-  return (noise * stream) >> (32 - Bits);
-}
+  /// The same noise, with `element` counted as element 0.
+  [[nodiscard]] THALWEG_INLINE Noise from(std::int64_t element) const { return {slope, at(element)}; }
+};
 
 }  // namespace thalweg::formats
