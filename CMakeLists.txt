@@ -30,22 +30,8 @@ function(thalweg_internal target)
 endfunction()
 
 # All but the CUDA runtime, for which the tests have a stand-in.
-add_library(thalweg_portable OBJECT
-  src/api/average.cpp
-  src/api/optimizer.cpp
-  src/api/optimizer_state.cpp
-  src/api/schedule.cpp
-  src/api/state_file.cpp
-  src/api/tensors.cpp
-  src/api/whole_file.cpp
-  src/core/engine.cpp
-  src/core/plan.cpp
-  src/core/rule.cpp
-  src/core/storage.cpp
-  src/core/walk.cpp
-  src/core/waves.cpp
-  src/cpu/backend.cpp
-  src/cpu/dispatch.cpp)
+file(GLOB thalweg_sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp)
+add_library(thalweg_portable OBJECT ${thalweg_sources} src/cpu/backend.cpp src/cpu/dispatch.cpp)
 thalweg_internal(thalweg_portable)
 target_compile_definitions(thalweg_portable PRIVATE THALWEG_VERSION="${PROJECT_VERSION}")
 target_link_libraries(thalweg_portable PRIVATE OpenMP::OpenMP_CXX)

@@ -19,7 +19,11 @@ def _resnet50() -> list[Shape]:
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         shapes += convolution(4 * width, inputs, 1)
         for _ in range(blocks):
-            shapes += convolution(width, inputs, 1) + convolution(width, width, 3) + convolution(4 * width, width, 1)
+            shapes += (
+                convolution(width, inputs, 1)
+                + convolution(width, width, 3)
+                + convolution(4 * width, width, 1)
+            )
             inputs = 4 * width
     return [*shapes, (1000, 2048), (1000,)]
 

@@ -44,7 +44,11 @@ class Bench:
         params = nn.ParameterList()
         for shape in shapes:
             weight, grad = (
-                torch.empty(shape, device=self.device).uniform_(-scale, scale, generator=generator).bfloat16().half().to(dtype)
+                torch.empty(shape, device=self.device)
+                .uniform_(-scale, scale, generator=generator)
+                .bfloat16()
+                .half()
+                .to(dtype)
                 for scale in (0.1, 0.01)
             )
             params.append(nn.Parameter(weight))
@@ -74,7 +78,9 @@ def _check(ours: Sequence[Tensor], theirs: Sequence[Tensor], **tolerance: float)
 
 def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> Row:
     name, options = RULES[rule]
-    stock, stock_options = (torch.optim.SGD, RULES["Nesterov"][1]) if name == "NAG" else (getattr(torch.optim, name), options)
+    stock, stock_options = (
+        (torch.optim.SGD, RULES["Nesterov"][1]) if name == "NAG" else (getattr(torch.optim, name), options)
+    )
 
     def grouped(params: nn.ParameterList) -> Any:
         return [{"params": [param]} for param in params] if groups else params
@@ -118,19 +124,21 @@ def rules(bench: Bench) -> None:
 
 
 def host(bench: Bench) -> None:
-    """What AdamW costs for each tensor and each group, from tensors so small that their arithmetic is nothing."""
+    """What AdamW costs for each tensor and each group, on tensors too small for arithmetic to count."""
     count = 1000
     params = list(bench.params([(4,)] * (count + 1)))
     layouts = {"one": params[:1], "tensors": params, "groups": [{"params": [param]} for param in params]}
     rows = []
     for label, make in (("Thalweg", thalweg.optim.AdamW), ("PyTorch, fused", torch.optim.AdamW)):
-        ms = bench.time({key: make(layout, fused=True).step for key, layout in layouts.items()}, "lora")  # type: ignore[arg-type]
+        ms = bench.time({key: make(layout, fused=True).step for key, layout in layouts.items()}, "lora")
         each = [(ms["tensors"] - ms["one"]) * 1e3 / count, (ms["groups"] - ms["tensors"]) * 1e3 / count]
         rows.append([label, ms["one"] * 1e3, *each])
     print_table("Host cost of AdamW, µs", ["", "A step", "A tensor", "A group"], rows)
 
 
-def _stock_step(params: nn.ParameterList, *, clip: bool, ema: bool) -> tuple[Callable[[], None], list[Tensor]]:
+def _stock_step(
+    params: nn.ParameterList, *, clip: bool, ema: bool
+) -> tuple[Callable[[], None], list[Tensor]]:
     weights = list(params)
     optimizer = torch.optim.AdamW(weights, fused=True)
     averages = [weight.detach().clone() for weight in weights] if ema else []
@@ -169,20 +177,36 @@ def _whole_row(bench: Bench, shape: str, dtype: torch.dtype, bits: int, *, clip:
         "theirs": theirs,
     }
     ms = bench.time(contenders, shape)
-    held = sum(t.nbytes for p in params for t in (p, p.grad, *ours.state[p].values())) / sum(p.numel() for p in params)
+    held = sum(t.nbytes for p in params for t in (p, p.grad, *ours.state[p].values())) / sum(
+        p.numel() for p in params
+    )
     work = " + ".join(["clip"] * clip + ["AdamW"] + ["EMA"] * ema)
-    storage = {torch.float32: "float32", torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype] + ", 8-bit" * (bits == 8)
+    storage = {torch.float32: "float32", torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype] + ", 8-bit" * (
+        bits == 8
+    )
     ratios = f"{ms['limit'] / ms['ours']:.0%}", f"{ms['theirs'] / ms['ours']:.2f}"
     return [f"`{shape}`", work, storage, f"{held:.2f}", ms["ours"], ms["limit"], ms["theirs"], *ratios]
 
 
-_WHOLE_COLUMNS = ["Shapes", "Work", "Storage", "Bytes held", "Thalweg", "Limit", "PyTorch", "Of the limit", "Speed-up"]
+_WHOLE_COLUMNS = [
+    "Shapes",
+    "Work",
+    "Storage",
+    "Bytes held",
+    "Thalweg",
+    "Limit",
+    "PyTorch",
+    "Of the limit",
+    "Speed-up",
+]
 
 
 def fusion(bench: Bench) -> None:
     """Clipping and EMA inside the step, beside `clip_grad_norm_`, fused AdamW and a foreach lerp."""
     rows = (
-        _whole_row(bench, shape, torch.float32, 32, clip=True, ema=ema) for shape in bench.shapes for ema in (False, True)
+        _whole_row(bench, shape, torch.float32, 32, clip=True, ema=ema)
+        for shape in bench.shapes
+        for ema in (False, True)
     )
     print_table("Clipping and averaging, ms", _WHOLE_COLUMNS, rows)
 

@@ -46,6 +46,8 @@ def describe_machine(device: str) -> str:
         hardware = torch.cuda.get_device_name()
     else:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+        name = next(
+            (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
+        )
         hardware = f"{name}, {torch.get_num_threads()} threads, {thalweg._core.instruction_set()}"
     return f"{hardware}; PyTorch {torch.__version__}, Thalweg {thalweg.__version__}"

@@ -38,15 +38,18 @@ Words sweep(const LimitJob job, std::int64_t begin, std::int64_t end, std::uint3
 }  // namespace
 
 /// `mask` is 0, so nothing changes, but the compiler cannot know that.
-extern "C" std::uint32_t limit_cpu(const LimitJob* jobs, std::int64_t count, std::int64_t chunks, std::int64_t chunk_size,
-                                   int threads, std::uint32_t mask) {
+extern "C" std::uint32_t limit_cpu(const LimitJob* jobs, std::int64_t count, std::int64_t chunks,
+                                   std::int64_t chunk_size, int threads, std::uint32_t mask) {
   std::uint32_t total = 0;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(+ : total)
   for (std::int64_t chunk = 0; chunk < chunks; ++chunk) {
-    const LimitJob& job = *(std::partition_point(jobs, jobs + count, [&](const LimitJob& j) { return j.first_chunk <= chunk; }) - 1);
+    const LimitJob& job = *(
+        std::partition_point(jobs, jobs + count, [&](const LimitJob& j) { return j.first_chunk <= chunk; }) -
+        1);
     const std::int64_t begin = (chunk - job.first_chunk) * chunk_size;
     const std::int64_t end = std::min(job.elements, begin + chunk_size);
-    const bool plain = std::all_of(job.width, job.width + job.streams, [](std::int64_t width) { return width == 4; });
+    const bool plain =
+        std::all_of(job.width, job.width + job.streams, [](std::int64_t width) { return width == 4; });
     const Words sum = plain ? sweep<4>(job, begin, end, mask) : sweep<0>(job, begin, end, mask);
     for (int lane = 0; lane < 8; ++lane) {
       total += sum[lane];

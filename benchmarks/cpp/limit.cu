@@ -5,8 +5,8 @@
 namespace {
 
 /// A block takes one chunk, with 16-byte accesses and four of them in flight for each thread.
-__global__ void sweep(const LimitJob* jobs, const std::int64_t* owners, std::int64_t chunk_size, std::uint32_t mask,
-                      std::uint32_t* sink) {
+__global__ void sweep(const LimitJob* jobs, const std::int64_t* owners, std::int64_t chunk_size,
+                      std::uint32_t mask, std::uint32_t* sink) {
   const LimitJob& job = jobs[owners[blockIdx.x]];
   const std::int64_t begin = (blockIdx.x - job.first_chunk) * chunk_size;
   const std::int64_t length = min(job.elements - begin, chunk_size);
@@ -41,8 +41,8 @@ __global__ void sweep(const LimitJob* jobs, const std::int64_t* owners, std::int
 }  // namespace
 
 /// Runs on the default stream, and returns the launch's status. `mask` is 0, so nothing changes.
-extern "C" int limit_cuda(const LimitJob* jobs, const std::int64_t* owners, std::int64_t chunks, std::int64_t chunk_size,
-                          std::uint32_t mask) {
+extern "C" int limit_cuda(const LimitJob* jobs, const std::int64_t* owners, std::int64_t chunks,
+                          std::int64_t chunk_size, std::uint32_t mask) {
   sweep<<<static_cast<unsigned>(chunks), 256>>>(jobs, owners, chunk_size, mask, nullptr);
   return cudaGetLastError();
 }

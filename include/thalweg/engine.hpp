@@ -108,8 +108,8 @@ class Engine {
 
   /// out = Σ coefficients[i]·inputs[i], summed in float64 in that order and rounded once to nearest. The
   /// tensors share a shape and a device, not a dtype. `out` may be an input, but may not partly overlap one.
-  void combine(std::span<const TensorView> inputs, std::span<const double> coefficients, const TensorView& out,
-               const Execution& execution = {});
+  void combine(std::span<const TensorView> inputs, std::span<const double> coefficients,
+               const TensorView& out, const Execution& execution = {});
 
   /// Adds ⟨points[i] − origin, points[j] − origin⟩ to entry (i, j) of the row-major float64 matrix `sums`,
   /// subtracting first, in float64. All share a device.

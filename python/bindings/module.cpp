@@ -59,17 +59,20 @@ nb::tuple layout(std::string_view rule_name, const nb::dict& group, int device, 
   for (const auto& [name, narrowest, initial] : state_of(rule)) {
     if (name != nullptr) {
       const bool used = narrowest != rules::Narrowest::unused;
-      states.append(nb::make_tuple(name, used ? name_of(state_dtype(narrowest, weight, narrow)) : nullptr, initial));
+      states.append(
+          nb::make_tuple(name, used ? name_of(state_dtype(narrowest, weight, narrow)) : nullptr, initial));
     }
   }
   const std::optional<DType> remainder = remainder_dtype(weight, narrow);
   return nb::make_tuple(states, product_name_of(rule), remainder ? name_of(*remainder) : nullptr);
 }
 
-void recode_state(nb::handle from, nb::handle from_scales, nb::handle to, nb::handle to_scales, std::uint32_t id) {
+void recode_state(nb::handle from, nb::handle from_scales, nb::handle to, nb::handle to_scales,
+                  std::uint32_t id) {
   Viewer viewer;
   const auto state = [&](nb::handle values, nb::handle scales) {
-    return StateView{viewer.view(values, "state"), scales.is_none() ? TensorView() : viewer.view(scales, "scales")};
+    return StateView{viewer.view(values, "state"),
+                     scales.is_none() ? TensorView() : viewer.view(scales, "scales")};
   };
   recode(state(from, from_scales), state(to, to_scales), id);
 }
@@ -92,11 +95,15 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   m.def("cuda_device_count", &cuda_device_count);
 
   m.def("check_group", [](std::string_view rule, const nb::dict& group) { checked_rule(rule, group, -1); });
-  m.def("check_sampling", [](std::optional<double> decay, std::int64_t start, std::int64_t every) {
-    validate(Sampling{.decay = decay, .start = start, .every = every});
-  }, or_none("decay"), nb::arg("start"), nb::arg("every"));
+  m.def(
+      "check_sampling",
+      [](std::optional<double> decay, std::int64_t start, std::int64_t every) {
+        validate(Sampling{.decay = decay, .start = start, .every = every});
+      },
+      or_none("decay"), nb::arg("start"), nb::arg("every"));
   m.def("layout", &layout);
-  m.def("narrows", [](const std::vector<std::int64_t>& shape) { return narrows(TensorView().with_shape(shape)); });
+  m.def("narrows",
+        [](const std::vector<std::int64_t>& shape) { return narrows(TensorView().with_shape(shape)); });
   m.def("blocks", [](const std::vector<std::int64_t>& shape) {
     const Blocks blocks = blocks_of(TensorView().with_shape(shape));
     return nb::make_tuple(blocks.rows, blocks.per_row);
@@ -112,7 +119,7 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   nb::class_<Stepper>(m, "Stepper")
       .def(nb::init<>())
       .def("prepare", &Stepper::prepare)
-      .def("step", &Stepper::step, nb::arg("report"), or_none("grad_scale"), or_none("found_inf"), nb::arg("averages"),
-           or_none("norm_parts"), or_none("exchange"))
+      .def("step", &Stepper::step, nb::arg("report"), or_none("grad_scale"), or_none("found_inf"),
+           nb::arg("averages"), or_none("norm_parts"), or_none("exchange"))
       .def("release", &Stepper::release);
 }

@@ -101,7 +101,9 @@ Rule find_rule(std::string_view name) {
 
 nb::handle key_for(const char* name, const char* suffix) {
   using Parts = std::pair<const char*, const char*>;
-  const auto hash = [](const Parts& p) { return std::hash<const char*>()(p.first) * 3 + std::hash<const char*>()(p.second); };
+  const auto hash = [](const Parts& p) {
+    return std::hash<const char*>()(p.first) * 3 + std::hash<const char*>()(p.second);
+  };
   static std::unordered_map<Parts, nb::handle, decltype(hash)> keys;
   nb::handle& key = keys[{name, suffix}];
   if (!key.is_valid()) {
@@ -130,8 +132,8 @@ SharedOptions read_shared_options(nb::handle group) {
   if (PyBool_Check(norm.ptr())) {
     wrong("max_grad_norm", norm, "a number or None");
   }
-  const SharedOptions result{norm.is_none() ? std::nullopt : std::optional(number("max_grad_norm", norm)), width == 8,
-                             flag(group, "differentiable")};
+  const SharedOptions result{norm.is_none() ? std::nullopt : std::optional(number("max_grad_norm", norm)),
+                             width == 8, flag(group, "differentiable")};
   validate(Control{.max_grad_norm = result.max_grad_norm});
   return result;
 }

@@ -93,7 +93,8 @@ struct Stepper::Walk {
     const Device device = parameter.weight.device;
     if (!entry.is_valid() || !fetch_counter(entry, step, device, parameter.step) ||
         (layout.product && !fetch_counter(entry, layout.product, device, parameter.product)) ||
-        (layout.remainder && !fetch(entry, key_for("remainder"), *layout.remainder, device, parameter.remainder))) {
+        (layout.remainder &&
+         !fetch(entry, key_for("remainder"), *layout.remainder, device, parameter.remainder))) {
       return false;
     }
     for (std::size_t s = 0; s < max_states; ++s) {
@@ -231,7 +232,8 @@ struct Stepper::Walk {
       return std::nullopt;
     }
     TensorView& view = found->view;
-    if (weight.device.is_cuda() && !view.device.is_cuda() && (view.size == 0 || tensor.attr("is_pinned")().is(Py_True))) {
+    if (weight.device.is_cuda() && !view.device.is_cuda() &&
+        (view.size == 0 || tensor.attr("is_pinned")().is(Py_True))) {
       view.device = weight.device;  // Kernels reach pinned memory at the same address.
     }
     return view.device == weight.device ? std::optional(view) : std::nullopt;
@@ -258,9 +260,11 @@ nb::tuple Stepper::prepare(std::string_view rule, const nb::list& groups, const 
   } catch (const ParameterError& error) {
     walk.blame(sources_[error.index()], error.what());
   }
-  const auto on_gpu = std::find_if(parameters_.begin(), parameters_.end(),
-                                   [](const Parameter& parameter) { return parameter.weight.device.is_cuda(); });
-  return nb::make_tuple(walk.handed_over, walk.written, on_gpu != parameters_.end() ? on_gpu->weight.device.index : -1,
+  const auto on_gpu = std::find_if(parameters_.begin(), parameters_.end(), [](const Parameter& parameter) {
+    return parameter.weight.device.is_cuda();
+  });
+  return nb::make_tuple(walk.handed_over, walk.written,
+                        on_gpu != parameters_.end() ? on_gpu->weight.device.index : -1,
                         max_grad_norm_.has_value());
 }
 
@@ -269,8 +273,9 @@ void Stepper::step(nb::handle report, nb::handle grad_scale, nb::handle found_in
   const Device home = viewer_.view(report, "report").device;
   for (const nb::handle average : averages) {
     samplings_.push_back({nb::cast<std::optional<double>>(average.attr("decay")),
-                          nb::cast<std::int64_t>(average.attr("start")), nb::cast<std::int64_t>(average.attr("every")),
-                          nb::cast<bool>(average.attr("due")), nb::cast<bool>(average.attr("forced")),
+                          nb::cast<std::int64_t>(average.attr("start")),
+                          nb::cast<std::int64_t>(average.attr("every")), nb::cast<bool>(average.attr("due")),
+                          nb::cast<bool>(average.attr("forced")),
                           viewer_.numbers(average.attr("counts"), "counts of an average", 2, home)});
   }
   Control control{.device = home,
@@ -281,7 +286,8 @@ void Stepper::step(nb::handle report, nb::handle grad_scale, nb::handle found_in
                   .averages = samplings_};
   if (!norm_parts.is_none()) {
     const std::size_t size = nb::len(norm_parts);
-    control.norm_parts = {viewer_.numbers(norm_parts, "norm parts", static_cast<std::int64_t>(size), home), size};
+    control.norm_parts = {viewer_.numbers(norm_parts, "norm parts", static_cast<std::int64_t>(size), home),
+                          size};
     control.exchange = [exchange] {
       const nb::gil_scoped_acquire gil;
       exchange();

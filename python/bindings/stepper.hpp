@@ -8,9 +8,10 @@ namespace thalweg::python {
 /// PyTorch moves and replaces tensors with no signal. `_core.pyi` documents the arguments.
 class Stepper {
  public:
-  /// Returns (parameters to hand over, tensors that will be written, first CUDA device or -1, whether it clips).
-  nb::tuple prepare(std::string_view rule, const nb::list& groups, const nb::dict& state, const nb::list& averages,
-                    nb::handle host);
+  /// Returns (parameters to hand over, tensors that will be written, first CUDA device or -1, whether it
+  /// clips).
+  nb::tuple prepare(std::string_view rule, const nb::list& groups, const nb::dict& state,
+                    const nb::list& averages, nb::handle host);
   void step(nb::handle report, nb::handle grad_scale, nb::handle found_inf, const nb::list& averages,
             nb::handle norm_parts, nb::handle exchange);
   /// Lets go of the tensors, so that gradients can be freed.

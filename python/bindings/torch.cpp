@@ -28,14 +28,16 @@ Torch load_torch() {
   const nb::object module = nb::module_::import_("torch");
   const nb::object tensor = module.attr("Tensor");
   const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
-  const auto* table = PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0
-                          ? static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"))
-                          : nullptr;
+  const auto* table =
+      PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0
+          ? static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"))
+          : nullptr;
   if (table == nullptr || table->major != 1 || table->view == nullptr) {
     throw std::runtime_error("Thalweg needs PyTorch 2.10 or later, for version 1 of DLPack's exchange table");
   }
   const auto keep = [](nb::object object) { return object.release(); };
-  return {table, keep(tensor.attr("is_neg")), keep(tensor.attr("is_conj")), keep(module.attr("get_num_threads")),
+  return {table, keep(tensor.attr("is_neg")), keep(tensor.attr("is_conj")),
+          keep(module.attr("get_num_threads")),
           keep(nb::module_::import_("thalweg._tensors").attr("kind_of"))};
 }
 
@@ -161,7 +163,8 @@ ScalarView Viewer::scalar(nb::handle tensor, const char* name) {
 }
 
 double* Viewer::numbers(nb::handle tensor, const char* name, std::int64_t size, Device device) {
-  return static_cast<double*>(core::packed(view(tensor, name), name, DType::float64, size, device, core::Access::write));
+  return static_cast<double*>(
+      core::packed(view(tensor, name), name, DType::float64, size, device, core::Access::write));
 }
 
 void Viewer::release() {

@@ -25,7 +25,7 @@ def blocks(shape: Sequence[int], /) -> tuple[int, int]:
 def layout(
     rule: str, group: dict[str, Any], cuda_index: int, weight_dtype: str, narrow: bool, /
 ) -> tuple[list[tuple[str, str | None, float]], str | None, str | None]:
-    """Each state's name, dtype (None if unused) and initial value; the product's name; the remainder's dtype."""
+    """States as (name, dtype or None if unused, initial value); the product's name; the remainder's dtype."""
 
 def recode(
     source: Tensor, source_scales: Tensor | None, target: Tensor, target_scales: Tensor | None, seed: int

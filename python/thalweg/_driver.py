@@ -37,7 +37,9 @@ class Driver:
     """Holds the engine's scratch memory and the report of its steps. A copy keeps only the report."""
 
     def __init__(self, report: Tensor | None = None) -> None:
-        self.report = torch.tensor([0, math.nan], dtype=torch.float64, device="cpu") if report is None else report
+        self.report = (
+            torch.tensor([0, math.nan], dtype=torch.float64, device="cpu") if report is None else report
+        )
         """The steps skipped, and the last gradient norm."""
         self._stepper = _core.Stepper()
         self._lock = threading.Lock()

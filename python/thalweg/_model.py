@@ -23,7 +23,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def sharded_modules(model: nn.Module) -> list[Any]:
     """The modules under FSDP2, which hold gathered copies of their parameters until `reshard()`."""
-    return [module for module in model.modules() if any(c.__name__ == "FSDPModule" for c in type(module).__mro__)]
+    return [
+        module for module in model.modules() if any(c.__name__ == "FSDPModule" for c in type(module).__mro__)
+    ]
 
 
 def reshard(modules: Iterable[Any]) -> None:

@@ -25,7 +25,7 @@ class GlobalNorm:
     def __init__(self, group: NormGroup) -> None:
         if not (group is None or group == "local" or isinstance(group, dist.ProcessGroup)):
             raise ValueError(
-                f"grad_norm_group is {group!r}; it must be None, 'local' or a process group that has this rank"
+                f"grad_norm_group is {group!r}; it must be None, 'local' or a group that has this rank"
             )
         self._group = group
         self._meshes: list[Any] = []
@@ -45,14 +45,21 @@ class GlobalNorm:
         """See `_Host.shard` in _core.pyi."""
         known = self._shards.get(id(param))
         if known is None or known[0] is not param._spec:
-            known = (param._spec, self._part_of(param), _shards.first_element(param), _shards.may_narrow(param))
+            known = (
+                param._spec,
+                self._part_of(param),
+                _shards.first_element(param),
+                _shards.may_narrow(param),
+            )
             self._shards[id(param)] = known
         return _shards.local_grad(param, grad), known[1], known[2], known[3]
 
     def _part_of(self, param: Any) -> int:
         mesh = param.device_mesh
         if any(placement.is_partial() for placement in param.placements):
-            raise ValueError(f"a parameter placed as {param.placements} cannot be stepped: it is a pending sum")
+            raise ValueError(
+                f"a parameter placed as {param.placements} cannot be stepped: it is a pending sum"
+            )
         coordinate = mesh.get_coordinate()
         if coordinate is None:
             return -1
@@ -61,7 +68,9 @@ class GlobalNorm:
         if mesh not in self._meshes:
             self._meshes.append(mesh)
         # One collective serves the whole mesh, so of several replicas only the first is counted.
-        counted = all(at == 0 or not p.is_replicate() for at, p in zip(coordinate, param.placements, strict=True))
+        counted = all(
+            at == 0 or not p.is_replicate() for at, p in zip(coordinate, param.placements, strict=True)
+        )
         return 1 + self._meshes.index(mesh) if counted else -1
 
     def plan(self, device: torch.device) -> tuple[Tensor | None, Callable[[], None] | None]:
@@ -81,8 +90,8 @@ class GlobalNorm:
             shared = set(mesh.mesh.flatten().tolist()) & set(dist.get_process_group_ranks(self._group))
             if len(shared) > 1:
                 raise ValueError(
-                    f"grad_norm_group and a DTensor's mesh both hold ranks {sorted(shared)}, which would be "
-                    "counted twice. Meshes are covered already: name only the ranks that hold other parameters"
+                    f"grad_norm_group and a DTensor's mesh both hold ranks {sorted(shared)}, which would "
+                    "be counted twice. Meshes are covered already: name only ranks that hold other parameters"
                 )
         return _shards.group_of(mesh)
 
@@ -115,14 +124,14 @@ def _ranks_agree(norm: float) -> bool:
         norms = [float(value) for value in store.multi_get(keys)]
     except RuntimeError as error:
         raise RuntimeError(
-            f"max_grad_norm: not every rank took this step within {_PATIENCE.seconds} s, so the norm cannot be "
-            f"shown to cover the whole model. {_ADVICE}"
+            f"max_grad_norm: not every rank took this step within {_PATIENCE.seconds} s, so the norm "
+            f"cannot be shown to cover the whole model. {_ADVICE}"
         ) from error
     norms = [value if math.isfinite(value) else math.inf for value in norms]
     if not math.isclose(min(norms), max(norms), rel_tol=1e-9):
         raise RuntimeError(
-            f"max_grad_norm: the ranks' gradient norms run from {min(norms):.9g} to {max(norms):.9g}, so each "
-            f"covers only part of the model. {_ADVICE}"
+            f"max_grad_norm: the ranks' gradient norms run from {min(norms):.9g} to {max(norms):.9g}, "
+            f"so each covers only part of the model. {_ADVICE}"
         )
     return 0 < norms[0] < math.inf
 

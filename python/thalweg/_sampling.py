@@ -20,7 +20,9 @@ class Sampling:
     forced: bool = False
     params: list[Tensor] = dataclasses.field(default_factory=list)
     accumulators: list[Tensor | None] = dataclasses.field(default_factory=list)
-    counts: Tensor = dataclasses.field(default_factory=lambda: torch.zeros(2, dtype=torch.float64, device="cpu"))
+    counts: Tensor = dataclasses.field(
+        default_factory=lambda: torch.zeros(2, dtype=torch.float64, device="cpu")
+    )
 
     def fit(self, index: int) -> Tensor:
         """Return an accumulator, first making or converting it if its parameter has moved."""

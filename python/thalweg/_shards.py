@@ -48,7 +48,9 @@ def group_of(mesh: Any) -> dist.ProcessGroup:
 
 @functools.cache
 def _group_of_ranks(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
-    return world if len(ranks) == world.size() else dist.new_group(list(ranks), use_local_synchronization=True)
+    return (
+        world if len(ranks) == world.size() else dist.new_group(list(ranks), use_local_synchronization=True)
+    )
 
 
 def placed_like(param: Any, shard: Tensor, shape: tuple[int, ...]) -> Tensor:

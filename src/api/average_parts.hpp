@@ -31,7 +31,8 @@ struct Average::Parts {
   bool is_applied = false;
 
   /// Checks a weight and makes its accumulator, but does not add it yet.
-  [[nodiscard]] Entry make_entry(std::string name, const TensorView& weight, const TensorView& remainder) const;
+  [[nodiscard]] Entry make_entry(std::string name, const TensorView& weight,
+                                 const TensorView& remainder) const;
   void add(Entry entry);
   [[nodiscard]] std::int64_t count(std::size_t which) const;
   /// For the step with this number in the schedule.

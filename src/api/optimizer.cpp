@@ -73,7 +73,8 @@ void Optimizer::Parts::check_rule(const Rule& rule, std::size_t number) {
   const bool same = old.index() == rule.index() &&
                     std::equal(old_states.begin(), old_states.end(), new_states.begin(),
                                [](const auto& a, const auto& b) { return a.narrowest == b.narrowest; });
-  if (!same && std::any_of(entries.begin(), entries.end(), [&](const Entry& e) { return e.group == number; })) {
+  if (!same &&
+      std::any_of(entries.begin(), entries.end(), [&](const Entry& e) { return e.group == number; })) {
     refuse("group ", number, " already holds state for ", name_of(old), ", and this ", name_of(rule),
            " keeps other state");
   }
@@ -131,7 +132,8 @@ void Optimizer::Parts::begin_step() {
     const Schedule& schedule = group_options[g].schedule;
     rates[g] = schedule ? schedule(steps + 1) : lr_of(groups[g].rule);
     if (!rules::non_negative.contains(rates[g])) {
-      refuse("the schedule of group ", g, " gives lr ", rates[g], " for step ", steps + 1, "; it must be in [0, inf)");
+      refuse("the schedule of group ", g, " gives lr ", rates[g], " for step ", steps + 1,
+             "; it must be in [0, inf)");
     }
   }
   for (std::size_t g = 0; g < groups.size(); ++g) {
@@ -165,7 +167,8 @@ std::size_t Optimizer::add_group(const Rule& rule, GroupOptions options) {
   check_state_bits(*options.state_bits);
   const Group group{rule, options.lr};
   if (options.lr.data != nullptr && (options.schedule || look_ahead(group) != nullptr)) {
-    refuse("an lr on the GPU cannot go with a schedule or with look-ahead NAG, which both need it on the CPU");
+    refuse(
+        "an lr on the GPU cannot go with a schedule or with look-ahead NAG, which both need it on the CPU");
   }
   parts_->groups.push_back(group);
   parts_->group_options.push_back(std::move(options));
@@ -200,7 +203,8 @@ void Optimizer::add(std::string name, const TensorView& weight, const TensorView
       entry.values[s] = api::Owned(weight, dtype, execution);
       if (has_scales(dtype)) {
         const Blocks blocks = blocks_of(weight);
-        entry.scales[s] = api::Owned(api::vector_of(blocks.rows * blocks.per_row, weight.device), DType::float32, execution);
+        entry.scales[s] = api::Owned(api::vector_of(blocks.rows * blocks.per_row, weight.device),
+                                     DType::float32, execution);
       }
       if (states[s].initial != 0) {
         fill(entry.values[s], states[s].initial, execution);
@@ -222,7 +226,8 @@ void Optimizer::add(std::string name, const TensorView& weight, const TensorView
     parts.averages[a].parts_->add(std::move(averaged[a]));
   }
   if (parts.entries.empty()) {
-    parts.report = api::Owned(std::array{0.0, std::numeric_limits<double>::quiet_NaN()}, weight.device, execution);
+    parts.report =
+        api::Owned(std::array{0.0, std::numeric_limits<double>::quiet_NaN()}, weight.device, execution);
   }
   parts.index.emplace(entry.name, parts.entries.size());
   parts.entries.push_back(std::move(entry));
@@ -264,8 +269,12 @@ void Optimizer::set_lr(double lr, std::size_t group) {
   parts_->groups[group].rule = changed;
 }
 
-Average& Optimizer::follow(const Swa& options) { return parts_->follow(Average(options, parts_->options.execution)); }
-Average& Optimizer::follow(const Ema& options) { return parts_->follow(Average(options, parts_->options.execution)); }
+Average& Optimizer::follow(const Swa& options) {
+  return parts_->follow(Average(options, parts_->options.execution));
+}
+Average& Optimizer::follow(const Ema& options) {
+  return parts_->follow(Average(options, parts_->options.execution));
+}
 
 void Optimizer::step() {
   Parts& parts = *parts_;
@@ -294,7 +303,8 @@ void Optimizer::step(const std::function<void()>& closure) {
   api::use_then_restore(
       [&] {
         for_each_shifted([&](View weight, View, View velocity, const Nag& nag) {
-          parts.engine.combine(std::array{weight, velocity}, std::array{1.0, -nag.lr * nag.momentum}, weight, execution);
+          parts.engine.combine(std::array{weight, velocity}, std::array{1.0, -nag.lr * nag.momentum}, weight,
+                               execution);
         });
         closure();
       },
@@ -314,7 +324,9 @@ double Optimizer::grad_norm() const {
 }
 
 std::int64_t Optimizer::skipped_steps() const {
-  return parts_->report.present() ? static_cast<std::int64_t>(parts_->report.number(0, parts_->options.execution)) : 0;
+  return parts_->report.present()
+             ? static_cast<std::int64_t>(parts_->report.number(0, parts_->options.execution))
+             : 0;
 }
 
 }  // namespace thalweg

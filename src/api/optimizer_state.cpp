@@ -60,7 +60,8 @@ struct Optimizer::Parts::Listing {
   Listing(Parts& parts, Contents contents) {
     const Execution& execution = parts.options.execution;
     const auto add_number = [&](std::string name, double value, std::size_t counts) {
-      records.push_back({std::move(name), &copies.emplace_back(std::array{value}, Device{}, execution), counts});
+      records.push_back(
+          {std::move(name), &copies.emplace_back(std::array{value}, Device{}, execution), counts});
     };
     const auto add = [&](std::string name, api::Owned& tensor, std::size_t counts = 0) {
       if (tensor.present()) {
@@ -132,7 +133,8 @@ void Optimizer::load(const std::filesystem::path& path, Contents contents) {
   std::vector<Group> groups = parts.groups;
   std::size_t next = 1;
   for (std::size_t g = 0; g < groups.size(); ++g) {
-    for_each_option(groups[g].rule, [&](const std::string&, double& value) { value = number_in(bytes[next++]); });
+    for_each_option(groups[g].rule,
+                    [&](const std::string&, double& value) { value = number_in(bytes[next++]); });
     try {
       parts.check_rule(groups[g].rule, g);
     } catch (const std::invalid_argument& error) {

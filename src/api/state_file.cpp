@@ -65,8 +65,9 @@ std::string printable(std::string_view text) {
   std::string result;
   for (const char c : text) {
     const auto byte = static_cast<unsigned char>(c);
-    result += byte < 0x20 || byte > 0x7e ? message("\\x", std::hex, std::setw(2), std::setfill('0'), int{byte})
-                                         : std::string(1, c);
+    result += byte < 0x20 || byte > 0x7e
+                  ? message("\\x", std::hex, std::setw(2), std::setfill('0'), int{byte})
+                  : std::string(1, c);
   }
   return result;
 }
@@ -122,7 +123,8 @@ void check_counts(const Record& record, const std::vector<char>& bytes) {
     double count = 0;
     std::memcpy(&count, &bytes[i * sizeof count], sizeof count);
     if (!(count >= 0 && count <= 0x1p53 && count == std::floor(count))) {
-      throw std::runtime_error(message("its \"", printable(record.name), "\" holds the impossible count ", count));
+      throw std::runtime_error(
+          message("its \"", printable(record.name), "\" holds the impossible count ", count));
     }
   }
 }
@@ -177,7 +179,8 @@ std::vector<std::vector<char>> read_state(std::istream& in, std::span<const Reco
   return contents;
 }
 
-std::vector<std::vector<char>> read_state_file(const std::filesystem::path& path, std::span<const Record> records) {
+std::vector<std::vector<char>> read_state_file(const std::filesystem::path& path,
+                                               std::span<const Record> records) {
   std::ifstream in(path, std::ios::binary);
   if (!in) {
     throw std::system_error(errno, std::generic_category(), message("cannot load ", path));

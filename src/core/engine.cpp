@@ -20,7 +20,9 @@ struct Signature {
   std::array<const void*, 3> live_options;
 
   explicit Signature(const Group& group)
-      : rule(group.rule.index()), states(), live_options{group.lr.data, group.betas[0].data, group.betas[1].data} {
+      : rule(group.rule.index()),
+        states(),
+        live_options{group.lr.data, group.betas[0].data, group.betas[1].data} {
     const auto all = state_of(group.rule);
     std::transform(all.begin(), all.end(), states.begin(), [](const rules::State& s) { return s.narrowest; });
   }
@@ -83,11 +85,13 @@ struct Engine::Parts {
   core::Bundle bundle;
 
   Site& site(Device device) {
-    const auto found = std::find_if(sites.begin(), sites.end(), [&](const Site& s) { return s.device == device; });
+    const auto found =
+        std::find_if(sites.begin(), sites.end(), [&](const Site& s) { return s.device == device; });
     if (found != sites.end()) {
       return *found;
     }
-    sites.push_back({device, device.is_cuda() ? core::make_cuda_backend(device.index) : core::make_cpu_backend()});
+    sites.push_back(
+        {device, device.is_cuda() ? core::make_cuda_backend(device.index) : core::make_cpu_backend()});
     return sites.back();
   }
 
@@ -116,7 +120,8 @@ struct Engine::Parts {
       refuse("the parameters have ", averages, " averages but the control has ", control.averages.size());
     }
     if (control.max_grad_norm && norm_parts > std::max<std::size_t>(control.norm_parts.size(), 1)) {
-      refuse("the parameters have ", norm_parts, " norm parts but the control has ", control.norm_parts.size());
+      refuse("the parameters have ", norm_parts, " norm parts but the control has ",
+             control.norm_parts.size());
     }
   }
 
@@ -135,7 +140,7 @@ struct Engine::Parts {
       for (std::size_t i = 0; i < busy.size(); ++i) {
         if (busy[i] != &home) {
           cuda::copy(home.scratch.numbers + i, home.device, busy[i]->scratch.numbers + i, busy[i]->device,
-                            sizeof(double), execution);
+                     sizeof(double), execution);
         }
       }
       home.backend->sum(home.scratch.numbers, busy.size(), &parts[part]);
@@ -173,7 +178,7 @@ struct Engine::Parts {
     for (const Site* other : busy) {
       if (other != &home) {
         cuda::copy(other->scratch.verdict, other->device, home.scratch.verdict, home.device,
-                          sizeof(core::Verdict), execution);
+                   sizeof(core::Verdict), execution);
       }
     }
   }

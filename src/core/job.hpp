@@ -24,7 +24,8 @@ struct Operand {
   DType dtype = DType::float32;
 };
 
-THALWEG_INLINE std::int64_t offset_of(const Operand& operand, const std::int64_t* table, std::int64_t element) {
+THALWEG_INLINE std::int64_t offset_of(const Operand& operand, const std::int64_t* table,
+                                      std::int64_t element) {
   if (operand.geometry == Operand::flat) {
     return element;
   }

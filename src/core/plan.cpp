@@ -9,8 +9,8 @@ namespace {
 
 void check_live_option(const ScalarView& option, const char* name, Device device) {
   if (option.data != nullptr && !(device.is_cuda() && option.device == device && is_floating(option.dtype))) {
-    refuse("its group's ", name, " is ", option.dtype, " on ", option.device, " and the weight is on ", device,
-           "; such an option must be floating-point and on the weight's CUDA device");
+    refuse("its group's ", name, " is ", option.dtype, " on ", option.device, " and the weight is on ",
+           device, "; such an option must be floating-point and on the weight's CUDA device");
   }
 }
 
@@ -44,7 +44,8 @@ void add_state(Job& job, const Parameter& parameter, const std::array<rules::Sta
       continue;
     }
     const auto& [values, scales] = parameter.state[i];
-    if (values.dtype != working_dtype(weight.dtype) && values.dtype != state_dtype(narrowest, weight.dtype, true)) {
+    if (values.dtype != working_dtype(weight.dtype) &&
+        values.dtype != state_dtype(narrowest, weight.dtype, true)) {
       refuse("the ", name, " is ", values.dtype, "; beside a ", weight.dtype, " weight it must be ",
              working_dtype(weight.dtype), " or ", state_dtype(narrowest, weight.dtype, true));
     }
@@ -53,8 +54,8 @@ void add_state(Job& job, const Parameter& parameter, const std::array<rules::Sta
       if (const Blocks blocks = blocks_of(weight); blocks.row_length % block_size != 0) {
         job.blocks = blocks;  // Rows of whole blocks can be walked as one.
       }
-      job.scales[i] = static_cast<float*>(
-          packed(scales, "scales of 8-bit state", DType::float32, block_count(job), weight.device, Access::write));
+      job.scales[i] = static_cast<float*>(packed(scales, "scales of 8-bit state", DType::float32,
+                                                 block_count(job), weight.device, Access::write));
     }
   }
 }

@@ -62,7 +62,8 @@ THALWEG_INLINE void for_each_sample(const Job& job, const Tables& tables, const 
 }
 
 template <class R, class T>
-THALWEG_INLINE void write_stage(const R& rule, rules::Counters& counters, double grad_factor, Constants& out) {
+THALWEG_INLINE void write_stage(const R& rule, rules::Counters& counters, double grad_factor,
+                                Constants& out) {
   bool decoupled = false;
   if constexpr (requires { rule.decoupled_weight_decay; }) {
     decoupled = rule.decoupled_weight_decay;

@@ -47,7 +47,8 @@ void recode(const StateView& from, const StateView& to, std::uint32_t id) {
   if (to.values.device.is_cuda()) {
     refuse("state is recoded on the CPU, but the target is on ", to.values.device);
   }
-  if (from.values.dtype == DType::int16 || to.values.dtype == DType::int16 || to.values.dtype == DType::float16) {
+  if (from.values.dtype == DType::int16 || to.values.dtype == DType::int16 ||
+      to.values.dtype == DType::float16) {
     refuse("state cannot be recoded from ", from.values.dtype, " to ", to.values.dtype);
   }
   std::vector<std::int64_t> geometry;
@@ -55,7 +56,8 @@ void recode(const StateView& from, const StateView& to, std::uint32_t id) {
   core::Job job;
   job.blocks = blocks_of(to.values.shape.empty() ? from.values : to.values);
   job.id = id;
-  job.state = {walk.operand(from.values, "source", Access::read), walk.operand(to.values, "target", Access::write)};
+  job.state = {walk.operand(from.values, "source", Access::read),
+               walk.operand(to.values, "target", Access::write)};
   const auto scales = [&](const StateView& state, Access access) {
     return has_scales(state.values.dtype)
                ? static_cast<float*>(core::packed(state.scales, "scales of 8-bit state", DType::float32,

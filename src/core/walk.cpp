@@ -100,9 +100,10 @@ void check_floating(const TensorView& view, const char* name) {
 
 bool partly_overlap(const Operand& a, const Operand& b, const std::int64_t* table, std::int64_t size) {
   const bool flat = a.geometry == Operand::flat;
-  const bool same_walk = flat == (b.geometry == Operand::flat) &&
-                         (flat || std::equal(table + a.geometry, table + a.geometry + 1 + 2 * table[a.geometry],
-                                             table + b.geometry));
+  const bool same_walk =
+      flat == (b.geometry == Operand::flat) &&
+      (flat ||
+       std::equal(table + a.geometry, table + a.geometry + 1 + 2 * table[a.geometry], table + b.geometry));
   const bool same = a.data == b.data && a.dtype == b.dtype && same_walk;
   return !same && extent_of(a, table, size).overlaps(extent_of(b, table, size));
 }
@@ -126,7 +127,8 @@ void Walk::check(const TensorView& view, const char* name, Access access) const 
     const bool both_shaped = !view.shape.empty() && !lead_.shape.empty();
     if (view.size != lead_.size || (both_shaped && !std::equal(view.shape.begin(), view.shape.end(),
                                                                lead_.shape.begin(), lead_.shape.end()))) {
-      refuse("the ", name, " has shape ", shape_text(view), " but the ", lead_name_, " has ", shape_text(lead_));
+      refuse("the ", name, " has shape ", shape_text(view), " but the ", lead_name_, " has ",
+             shape_text(lead_));
     }
     if (view.device != lead_.device) {
       refuse("the ", name, " is on ", view.device, " but the ", lead_name_, " is on ", lead_.device);
@@ -153,9 +155,9 @@ Operand Walk::operand(const TensorView& view, const char* name, Access access) {
       continue;
     }
     const auto inner = shape.subspan(d + 1);
-    const std::int64_t stride =
-        view.strides.empty() ? std::accumulate(inner.begin(), inner.end(), std::int64_t{1}, std::multiplies<>())
-                             : view.strides[d];
+    const std::int64_t stride = view.strides.empty() ? std::accumulate(inner.begin(), inner.end(),
+                                                                       std::int64_t{1}, std::multiplies<>())
+                                                     : view.strides[d];
     const std::size_t end = geometry_.size();
     if (geometry_[start] > 0 && stride == geometry_[end - 2] * geometry_[end - 1]) {
       geometry_[end - 2] *= shape[d];

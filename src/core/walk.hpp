@@ -23,7 +23,8 @@ struct Extent {
 [[nodiscard]] Extent extent_of(const Operand& operand, const std::int64_t* table, std::int64_t size);
 
 /// Whether two operands' extents meet although they are not one and the same tensor.
-[[nodiscard]] bool partly_overlap(const Operand& a, const Operand& b, const std::int64_t* table, std::int64_t size);
+[[nodiscard]] bool partly_overlap(const Operand& a, const Operand& b, const std::int64_t* table,
+                                  std::int64_t size);
 
 [[nodiscard]] std::string shape_text(const TensorView& view);
 
@@ -56,7 +57,7 @@ class Walk {
 };
 
 /// The address of a view that must hold exactly `size` elements of one dtype, with no gaps.
-[[nodiscard]] void* packed(const TensorView& view, const char* name, DType dtype, std::int64_t size, Device device,
-                           Access access);
+[[nodiscard]] void* packed(const TensorView& view, const char* name, DType dtype, std::int64_t size,
+                           Device device, Access access);
 
 }  // namespace thalweg::core

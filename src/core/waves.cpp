@@ -18,7 +18,8 @@ void WaveSorter::list_uses(const Plan& plan) {
     const std::int64_t size = size_of(job);
     use(job.weight, size, job.rule != Job::no_rule);
     // Each element's gradient is read before its weight is written, so the two may be one tensor.
-    if (job.grad.data != job.weight.data || partly_overlap(job.grad, job.weight, plan.geometry.data(), size)) {
+    if (job.grad.data != job.weight.data ||
+        partly_overlap(job.grad, job.weight, plan.geometry.data(), size)) {
       use(job.grad, size, false);
     }
     use(job.remainder, size, job.rule != Job::no_rule);
@@ -58,9 +59,11 @@ void WaveSorter::find_entangled(std::size_t jobs) {
 void WaveSorter::check_own_overlaps(const Plan& plan) const {
   for (auto a = uses_.begin(); a != uses_.end(); ++a) {
     for (auto b = a + 1; entangled_[a->job] && b != uses_.end() && b->job == a->job; ++b) {
-      const bool clash = a->flat && b->flat ? a->extent.overlaps(b->extent) : a->extent.begin == b->extent.begin;
+      const bool clash =
+          a->flat && b->flat ? a->extent.overlaps(b->extent) : a->extent.begin == b->extent.begin;
       if (clash && (a->writes || b->writes)) {
-        throw ParameterError(plan.sources[a->job], "two of its tensors (weight, gradient, state) share memory");
+        throw ParameterError(plan.sources[a->job],
+                             "two of its tensors (weight, gradient, state) share memory");
       }
     }
   }

@@ -39,7 +39,9 @@ THALWEG_INLINE Words words(__m256 x) { return _mm256_castps_si256(x); }
 THALWEG_INLINE __m256 floats(Words x) { return _mm256_castsi256_ps(x); }
 THALWEG_INLINE Words load(const void* at) { return _mm256_loadu_si256(static_cast<const Words*>(at)); }
 THALWEG_INLINE __m128i load_half(const void* at) { return _mm_loadu_si128(static_cast<const __m128i*>(at)); }
-THALWEG_INLINE __m128i load_quarter(const void* at) { return _mm_loadl_epi64(static_cast<const __m128i*>(at)); }
+THALWEG_INLINE __m128i load_quarter(const void* at) {
+  return _mm_loadl_epi64(static_cast<const __m128i*>(at));
+}
 THALWEG_INLINE void store(void* at, Words x) { _mm256_storeu_si256(static_cast<Words*>(at), x); }
 
 /// Packing and unpacking work within each half of a vector. This makes up for that.
@@ -52,8 +54,9 @@ THALWEG_INLINE Words bytes_in_order(Words packed) {
 class NoiseLanes {
  public:
   THALWEG_INLINE explicit NoiseLanes(formats::Noise noise)
-      : words_(_mm256_add_epi32(all(noise.offset),
-                                _mm256_mullo_epi32(all(noise.slope), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)))),
+      : words_(_mm256_add_epi32(
+            all(noise.offset),
+            _mm256_mullo_epi32(all(noise.slope), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)))),
         advance_(all(8 * noise.slope)) {}
 
   template <int Bits>
@@ -77,7 +80,8 @@ THALWEG_INLINE Words place_of(__m256 x, float floor) {
 /// With the sign of `signed_as`.
 THALWEG_INLINE Words value_at(Words place, float floor, Words signed_as) {
   const __m256 shifted = floats(_mm256_add_epi32(place, all(formats::bits_of(floor))));
-  const __m256 magnitude = _mm256_min_ps(_mm256_sub_ps(shifted, _mm256_set1_ps(floor)), _mm256_mul_ps(shifted, _mm256_set1_ps(0.5F)));
+  const __m256 magnitude = _mm256_min_ps(_mm256_sub_ps(shifted, _mm256_set1_ps(floor)),
+                                         _mm256_mul_ps(shifted, _mm256_set1_ps(0.5F)));
   return _mm256_or_si256(words(magnitude), _mm256_and_si256(signed_as, all(formats::sign_bit)));
 }
 
@@ -88,7 +92,8 @@ template <class Half>
 THALWEG_INLINE Words extend(__m256 x) {
   Words extended = words(x);
   if constexpr (std::is_same_v<Half, formats::Fp16>) {
-    const __m256 bounded = _mm256_min_ps(_mm256_and_ps(x, floats(all(~formats::sign_bit))), _mm256_set1_ps(65536));
+    const __m256 bounded =
+        _mm256_min_ps(_mm256_and_ps(x, floats(all(~formats::sign_bit))), _mm256_set1_ps(65536));
     extended = _mm256_or_si256(_mm256_and_si256(extended, all(formats::sign_bit)),
                                _mm256_slli_epi32(place_of(bounded, float{Half::smallest_normal}), 3));
   }
@@ -102,8 +107,9 @@ THALWEG_INLINE void store_values(float* values, Words low, Words high) {
     if constexpr (std::is_same_v<Half, formats::Fp16>) {
       const Words magnitude = _mm256_and_si256(extended, all(~formats::sign_bit));
       const Words not_finite = _mm256_cmpgt_epi32(magnitude, all(Half::infinity - 1));
-      return _mm256_or_si256(value_at(_mm256_srli_epi32(magnitude, 3), float{Half::smallest_normal}, extended),
-                             _mm256_and_si256(not_finite, all(formats::float_infinity)));
+      return _mm256_or_si256(
+          value_at(_mm256_srli_epi32(magnitude, 3), float{Half::smallest_normal}, extended),
+          _mm256_and_si256(not_finite, all(formats::float_infinity)));
     } else {
       return extended;
     }
@@ -129,8 +135,9 @@ THALWEG_INLINE int decode(For<Half> /*format*/, int count, const std::uint16_t* 
   int i = 0;
   for (; i + 16 <= count; i += 16) {
     const Words weight = swap_middle(load(weights + i));
-    Words low = swap_middle(sizeof(Remainder) == 2 ? load(remainders + i)
-                                                   : _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_half(remainders + i)), 8));
+    Words low = swap_middle(sizeof(Remainder) == 2
+                                ? load(remainders + i)
+                                : _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_half(remainders + i)), 8));
     const Words magnitude = _mm256_and_si256(weight, all(0x7fff7fff));
     low = _mm256_and_si256(low, _mm256_cmpgt_epi16(all(Half::infinity | Half::infinity >> 16), magnitude));
     low = _mm256_max_epi16(low, _mm256_sign_epi16(all(0x80008000), magnitude));
@@ -144,7 +151,8 @@ template <HalfFormat Half, class Remainder>
 THALWEG_INLINE int encode(For<Half> /*format*/, int count, const float* values, formats::Noise noise,
                           std::uint16_t* weights, Remainder* remainders) {
   NoiseLanes random(noise);
-  const Words lows_then_highs = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const Words lows_then_highs =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
   const auto halves = [&](int at) {
     Words extended = extend<Half>(_mm256_loadu_ps(values + at));
     if constexpr (sizeof(Remainder) == 1) {
@@ -156,7 +164,8 @@ THALWEG_INLINE int encode(For<Half> /*format*/, int count, const float* values, 
     const Words first = halves(at);
     const Words second = halves(at + 8);
     const Words low = _mm256_unpacklo_epi64(first, second);
-    store(weights + at, swap_middle(_mm256_add_epi16(_mm256_unpackhi_epi64(first, second), _mm256_srli_epi16(low, 15))));
+    store(weights + at,
+          swap_middle(_mm256_add_epi16(_mm256_unpackhi_epi64(first, second), _mm256_srli_epi16(low, 15))));
     return low;
   };
   int i = 0;
@@ -164,7 +173,8 @@ THALWEG_INLINE int encode(For<Half> /*format*/, int count, const float* values, 
     const Words first = store_weights(i);
     const Words second = store_weights(i + 16);
     if constexpr (sizeof(Remainder) == 1) {
-      store(remainders + i, bytes_in_order(_mm256_packus_epi16(_mm256_srli_epi16(first, 8), _mm256_srli_epi16(second, 8))));
+      store(remainders + i,
+            bytes_in_order(_mm256_packus_epi16(_mm256_srli_epi16(first, 8), _mm256_srli_epi16(second, 8))));
     } else {
       store(remainders + i, swap_middle(first));
       store(remainders + i + 16, swap_middle(second));
@@ -173,8 +183,8 @@ THALWEG_INLINE int encode(For<Half> /*format*/, int count, const float* values, 
   return i;
 }
 
-THALWEG_INLINE int decode(For<formats::PositiveBlocks> /*format*/, int count, const std::uint8_t* codes, float scale,
-                          float* values) {
+THALWEG_INLINE int decode(For<formats::PositiveBlocks> /*format*/, int count, const std::uint8_t* codes,
+                          float scale, float* values) {
   int i = 0;
   for (; i + 8 <= count; i += 8) {
     const Words place = _mm256_slli_epi32(_mm256_cvtepu8_epi32(load_quarter(codes + i)), formats::grid_shift);
@@ -183,8 +193,8 @@ THALWEG_INLINE int decode(For<formats::PositiveBlocks> /*format*/, int count, co
   return i;
 }
 
-THALWEG_INLINE int decode(For<formats::SignedBlocks> /*format*/, int count, const std::int8_t* codes, float scale,
-                          float* values) {
+THALWEG_INLINE int decode(For<formats::SignedBlocks> /*format*/, int count, const std::int8_t* codes,
+                          float scale, float* values) {
   int i = 0;
   for (; i + 8 <= count; i += 8) {
     const Words wide = _mm256_cvtepi8_epi32(load_quarter(codes + i));
@@ -204,16 +214,18 @@ THALWEG_INLINE Words pack_32(int at, const Eight& eight, const Pack& pack) {
   return pack(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
 }
 
-THALWEG_INLINE int encode(For<formats::PositiveBlocks> /*format*/, int count, const float* values, float scale,
-                          formats::Noise noise, std::uint8_t* codes) {
+THALWEG_INLINE int encode(For<formats::PositiveBlocks> /*format*/, int count, const float* values,
+                          float scale, formats::Noise noise, std::uint8_t* codes) {
   NoiseLanes random(noise);
   const auto places = [&](int at) {
     const Words place = _mm256_sub_epi32(load(values + at), all(formats::bits_of(scale)));
-    return _mm256_srai_epi32(_mm256_add_epi32(place, random.next<formats::grid_shift>()), formats::grid_shift);
+    return _mm256_srai_epi32(_mm256_add_epi32(place, random.next<formats::grid_shift>()),
+                             formats::grid_shift);
   };
   int i = 0;
   for (; i + 32 <= count; i += 32) {
-    store(codes + i, bytes_in_order(pack_32(i, places, [](Words a, Words b) { return _mm256_packus_epi16(a, b); })));
+    store(codes + i,
+          bytes_in_order(pack_32(i, places, [](Words a, Words b) { return _mm256_packus_epi16(a, b); })));
   }
   return i;
 }
@@ -224,7 +236,8 @@ THALWEG_INLINE int encode(For<formats::SignedBlocks> /*format*/, int count, cons
   const auto bits = [&](int at) { return load(values + at); };
   const auto places = [&](int at) {
     const Words place = place_of(floats(bits(at)), scale);
-    return _mm256_srli_epi32(_mm256_add_epi32(place, random.next<formats::grid_shift>()), formats::grid_shift);
+    return _mm256_srli_epi32(_mm256_add_epi32(place, random.next<formats::grid_shift>()),
+                             formats::grid_shift);
   };
   const auto pack = [](Words a, Words b) { return _mm256_packs_epi16(a, b); };
   int i = 0;

@@ -31,8 +31,6 @@ Range part_of(std::int64_t total, std::int64_t chunk, std::int64_t length) {
   return {chunk * length, std::min(total, (chunk + 1) * length)};
 }
 
-struct KeepSubnormals {};
-
 /// Calls work(chunk) for each chunk, with a `Mode` alive on every thread.
 template <class Mode, class Work>
 void for_each_chunk(std::int64_t chunks, std::int64_t elements, int threads, const Work& work) {
@@ -82,8 +80,8 @@ class CpuBackend final : public core::Backend {
     for_each_job_chunk(0, plan_->jobs.size(), [&](std::size_t j, std::int64_t chunk) {
       // A job has no fewer chunks of blocks than of elements, so the last ranges may be empty.
       if (const Job& job = plan_->jobs[j]; job.norm_part == norm_part) {
-        partials_[starts_[j] + chunk] =
-            kernels_->sum_squares(job.grad, plan_->geometry.data(), part_of(size_of(job), chunk, chunk_elements));
+        partials_[starts_[j] + chunk] = kernels_->sum_squares(job.grad, plan_->geometry.data(),
+                                                              part_of(size_of(job), chunk, chunk_elements));
       }
     });
     sum(partials_.data(), partials_.size(), out);
@@ -103,8 +101,9 @@ class CpuBackend final : public core::Backend {
     }
     for (std::size_t j = 0; j < plan_->jobs.size(); ++j) {
       if (const Job& job = plan_->jobs[j]; job.rule != Job::no_rule) {
-        std::visit([&](const auto& rule) { core::prologue(rule, job, tables.verdict->grad_factor, constants_[j]); },
-                   groups_[job.group].rule);
+        std::visit(
+            [&](const auto& rule) { core::prologue(rule, job, tables.verdict->grad_factor, constants_[j]); },
+            groups_[job.group].rule);
       }
     }
     std::size_t first = 0;
@@ -145,7 +144,8 @@ class CpuBackend final : public core::Backend {
   void for_each_job_chunk(std::size_t first, std::size_t end, const Work& work) {
     for_each_chunk<FlushSubnormals>(starts_[end] - starts_[first], elements_, threads_, [&](std::int64_t i) {
       const std::int64_t chunk = starts_[first] + i;
-      const std::size_t j = first + core::owner_of(&starts_[first], static_cast<std::int64_t>(end - first), chunk);
+      const std::size_t j =
+          first + core::owner_of(&starts_[first], static_cast<std::int64_t>(end - first), chunk);
       work(j, chunk - starts_[j]);
     });
   }

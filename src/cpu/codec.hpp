@@ -18,7 +18,8 @@ using core::Operand;
 using formats::Noise;
 
 template <class Format, class Stored, class T, class Convert>
-THALWEG_INLINE T* load_as(const Operand& operand, const Tile& tile, T* __restrict buffer, const Convert& convert) {
+THALWEG_INLINE T* load_as(const Operand& operand, const Tile& tile, T* __restrict buffer,
+                          const Convert& convert) {
   Buffer<Stored> staging;
   const Stored* stored = gather(operand, tile, staging.data());
   const int count = tile.count;
@@ -50,11 +51,11 @@ T* load(const Operand& operand, const Tile& tile, T* buffer) {
     case dtype_of<Other>():
       return load_as<Other, Other>(operand, tile, buffer, [](Other x) { return x; });
     case DType::bfloat16:
-      return load_as<formats::Bf16, std::uint16_t>(operand, tile, buffer,
-                                    [](std::uint16_t x) { return formats::widen<formats::Bf16>(x); });
+      return load_as<formats::Bf16, std::uint16_t>(
+          operand, tile, buffer, [](std::uint16_t x) { return formats::widen<formats::Bf16>(x); });
     default:
-      return load_as<formats::Fp16, std::uint16_t>(operand, tile, buffer,
-                                    [](std::uint16_t x) { return formats::widen<formats::Fp16>(x); });
+      return load_as<formats::Fp16, std::uint16_t>(
+          operand, tile, buffer, [](std::uint16_t x) { return formats::widen<formats::Fp16>(x); });
   }
 }
 
@@ -67,9 +68,11 @@ void store(const Operand& operand, const Tile& tile, const T* values) {
     case DType::float32:
       return store_as<float>(operand, tile, [=](int i) { return static_cast<float>(values[i]); });
     case DType::bfloat16:
-      return store_as<std::uint16_t>(operand, tile, [=](int i) { return formats::nearest<formats::Bf16>(values[i]); });
+      return store_as<std::uint16_t>(operand, tile,
+                                     [=](int i) { return formats::nearest<formats::Bf16>(values[i]); });
     default:
-      return store_as<std::uint16_t>(operand, tile, [=](int i) { return formats::nearest<formats::Fp16>(values[i]); });
+      return store_as<std::uint16_t>(operand, tile,
+                                     [=](int i) { return formats::nearest<formats::Fp16>(values[i]); });
   }
 }
 
@@ -94,7 +97,7 @@ struct SplitWeights {
     const int count = tile.count;
     const int done = by_hand::encode(For<Half>{}, count, values, noise.from(tile.first), weights, remainders);
     std::uint32_t random = noise.at(tile.first + done);
-  THALWEG_INDEPENDENT_ITERATIONS
+    THALWEG_INDEPENDENT_ITERATIONS
     for (int i = done; i < count; ++i, random += noise.slope) {
       formats::split<Half>(values[i], random, weights[i], remainders[i]);
     }
@@ -107,7 +110,9 @@ template <class T>
 THALWEG_INLINE T* load_weights(const core::Job& job, const Tile& tile, T* buffer) {
   if constexpr (std::is_same_v<T, float>) {
     if (job.remainder.data != nullptr) {
-      core::with_split(job, [&]<class Half, class Remainder>() { SplitWeights<Half, Remainder>::load(job, tile, buffer); });
+      core::with_split(job, [&]<class Half, class Remainder>() {
+        SplitWeights<Half, Remainder>::load(job, tile, buffer);
+      });
       return buffer;
     }
   }
@@ -115,11 +120,12 @@ THALWEG_INLINE T* load_weights(const core::Job& job, const Tile& tile, T* buffer
 }
 
 template <class T>
-THALWEG_INLINE void store_weights(const core::Job& job, const Tile& tile, T* values,
-                                  Noise noise) {
+THALWEG_INLINE void store_weights(const core::Job& job, const Tile& tile, T* values, Noise noise) {
   if constexpr (std::is_same_v<T, float>) {
     if (job.remainder.data != nullptr) {
-      return core::with_split(job, [&]<class Half, class Remainder>() { SplitWeights<Half, Remainder>::store(job, tile, values, noise); });
+      return core::with_split(job, [&]<class Half, class Remainder>() {
+        SplitWeights<Half, Remainder>::store(job, tile, values, noise);
+      });
     }
   }
   scatter(job.weight, tile, values);
@@ -141,7 +147,8 @@ T* load_blocks(const Operand& operand, const float* scales, const BlockTile& til
 }
 
 template <class Grid, class T>
-void store_blocks(const Operand& operand, float* scales, const BlockTile& tile, const T* values, Noise noise) {
+void store_blocks(const Operand& operand, float* scales, const BlockTile& tile, const T* values,
+                  Noise noise) {
   // All the scales come first, so that the wait for one overlaps the search for the next.
   for_each_block(tile, [=](std::int64_t block, int at, int length) THALWEG_INLINE_LAMBDA {
     std::int32_t largest = formats::lowest_rank;
@@ -152,7 +159,8 @@ void store_blocks(const Operand& operand, float* scales, const BlockTile& tile, 
   });
   Buffer<typename Grid::Code> staging;
   auto* const codes = place(operand, tile, staging.data());
-  for_each_block(tile, [=, noise = noise.from(tile.first)](std::int64_t block, int at, int length) THALWEG_INLINE_LAMBDA {
+  for_each_block(tile, [=, noise = noise.from(tile.first)](std::int64_t block, int at,
+                                                           int length) THALWEG_INLINE_LAMBDA {
     const float scale = scales[block];
     const int done = by_hand::encode(For<Grid>{}, length, values + at, scale, noise.from(at), codes + at);
     std::uint32_t random = noise.at(at + done);
@@ -179,8 +187,7 @@ THALWEG_INLINE T* load_state(const core::Job& job, int slot, const BlockTile& ti
 
 /// Stores state in one of the formats that round at random.
 template <class T>
-void store_narrow_state(const core::Job& job, int slot, const BlockTile& tile, const T* values,
-                        Noise noise) {
+void store_narrow_state(const core::Job& job, int slot, const BlockTile& tile, const T* values, Noise noise) {
   const Operand& operand = job.state[slot];
   switch (operand.dtype) {
     case DType::int8:

@@ -37,4 +37,7 @@ class FlushSubnormals {
   std::uint64_t saved_;
 };
 
+/// Stands where a `FlushSubnormals` could, and changes nothing.
+struct KeepSubnormals {};
+
 }  // namespace thalweg::cpu

@@ -7,7 +7,8 @@
 
 namespace thalweg::cpu {
 
-extern constinit const Kernels THALWEG_KERNELS{&THALWEG_ISA::step, &THALWEG_ISA::recode, &THALWEG_ISA::sum_squares,
-                                               &THALWEG_ISA::combine, &THALWEG_ISA::gram};
+extern constinit const Kernels THALWEG_KERNELS{&THALWEG_ISA::step, &THALWEG_ISA::recode,
+                                               &THALWEG_ISA::sum_squares, &THALWEG_ISA::combine,
+                                               &THALWEG_ISA::gram};
 
 }  // namespace thalweg::cpu

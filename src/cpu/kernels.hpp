@@ -12,7 +12,8 @@ struct Range {
 
 /// The loops, as built for one instruction set. Each call does one chunk on the calling thread.
 struct Kernels {
-  void (*step)(const core::Job& job, const core::Constants& constants, const core::Tables& tables, Range blocks);
+  void (*step)(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
+               Range blocks);
   /// Copies state[0] to state[1].
   void (*recode)(const core::Job& job, const std::int64_t* geometry, Range blocks);
   double (*sum_squares)(const core::Operand& operand, const std::int64_t* geometry, Range elements);

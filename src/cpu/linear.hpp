@@ -59,8 +59,8 @@ inline double sum_squares(const Operand& operand, const std::int64_t* geometry, 
   return sum.total();
 }
 
-inline void combine(const Operand* operands, const double* coefficients, int inputs, const std::int64_t* geometry,
-                    Range elements) {
+inline void combine(const Operand* operands, const double* coefficients, int inputs,
+                    const std::int64_t* geometry, Range elements) {
   Buffer<double> buffer;
   double* const sums = buffer.data();
   for_each_tile(geometry, elements, [&](const Tile& tile) {
@@ -80,7 +80,8 @@ inline void combine(const Operand* operands, const double* coefficients, int inp
   });
 }
 
-inline void gram(const Operand* operands, int points, const std::int64_t* geometry, Range elements, double* out) {
+inline void gram(const Operand* operands, int points, const std::int64_t* geometry, Range elements,
+                 double* out) {
   Buffer<double> origin_buffer;
   std::array<Buffer<double>, Engine::max_gram_points> differences;
   ::memset(out, 0, sizeof(double) * points * points);

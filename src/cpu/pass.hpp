@@ -16,24 +16,25 @@ void update(const core::Constants& constants, const Tile& tile, const Prefetcher
             const T* grads, const States<T>& states) {
   constexpr std::size_t used = core::state_count<R>;
   const core::Stage<R, T> stage = core::stage_of<R, T>(constants);
-  const auto run = [=, firsts = states[0], seconds = states[1], thirds = states[2]](int at, int length) THALWEG_INLINE_LAMBDA {
-    THALWEG_INDEPENDENT_ITERATIONS
-    for (std::int64_t i = at; i < at + std::int64_t{length}; ++i) {
-      T weight = weights[i];
-      T first = firsts[i];
-      T second = used > 1 ? seconds[i] : 0;
-      T third = used > 2 ? thirds[i] : 0;
-      stage(weight, grads[i], first, second, third);
-      weights[i] = weight;
-      firsts[i] = first;
-      if constexpr (used > 1) {
-        seconds[i] = second;
-      }
-      if constexpr (used > 2) {
-        thirds[i] = third;
-      }
-    }
-  };
+  const auto run = [=, firsts = states[0], seconds = states[1], thirds = states[2]](int at, int length)
+                       THALWEG_INLINE_LAMBDA {
+                         THALWEG_INDEPENDENT_ITERATIONS
+                         for (std::int64_t i = at; i < at + std::int64_t{length}; ++i) {
+                           T weight = weights[i];
+                           T first = firsts[i];
+                           T second = used > 1 ? seconds[i] : 0;
+                           T third = used > 2 ? thirds[i] : 0;
+                           stage(weight, grads[i], first, second, third);
+                           weights[i] = weight;
+                           firsts[i] = first;
+                           if constexpr (used > 1) {
+                             seconds[i] = second;
+                           }
+                           if constexpr (used > 2) {
+                             thirds[i] = third;
+                           }
+                         }
+                       };
   const std::int64_t first = tile.first;
   const int count = tile.count;
   int at = 0;
@@ -69,15 +70,18 @@ void only_average(const core::Job& job, const core::Tables& tables, Range blocks
 }
 
 template <class T>
-void step_as(const core::Job& job, const core::Constants& constants, const core::Tables& tables, Range blocks) {
+void step_as(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
+             Range blocks) {
   if (job.rule == core::Job::no_rule) {
     return only_average<T>(job, tables, blocks);
   }
-  void (*rule)(const core::Constants&, const Tile&, const Prefetcher<T>&, T*, const T*, const States<T>&) = nullptr;
+  void (*rule)(const core::Constants&, const Tile&, const Prefetcher<T>&, T*, const T*, const States<T>&) =
+      nullptr;
   core::with_rule(job.rule, [&]<class R>() { rule = &update<R, T>; });
 
   Prefetcher<T> prefetch;
-  for (const Operand* operand : {&job.weight, &job.grad, &job.remainder, &job.state[0], &job.state[1], &job.state[2]}) {
+  for (const Operand* operand :
+       {&job.weight, &job.grad, &job.remainder, &job.state[0], &job.state[1], &job.state[2]}) {
     prefetch.add(*operand);
   }
   core::for_each_sample(job, tables, [&](const Operand& accumulator, double) { prefetch.add(accumulator); });
@@ -121,7 +125,8 @@ void step_as(const core::Job& job, const core::Constants& constants, const core:
   });
 }
 
-inline void step(const core::Job& job, const core::Constants& constants, const core::Tables& tables, Range blocks) {
+inline void step(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
+                 Range blocks) {
   job.weight.dtype == DType::float64 ? step_as<double>(job, constants, tables, blocks)
                                      : step_as<float>(job, constants, tables, blocks);
 }

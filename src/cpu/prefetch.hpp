@@ -15,12 +15,13 @@ class Prefetcher {
   static constexpr int stride = 128 / sizeof(T);  ///< Elements from one call to the next: two cache lines.
 
   THALWEG_INLINE void add(const core::Operand& operand) {
-    if (operand.data == nullptr || operand.geometry != core::Operand::flat || wide_count_ + narrow_count_ == capacity) {
+    if (operand.data == nullptr || operand.geometry != core::Operand::flat ||
+        wide_count_ + narrow_count_ == capacity) {
       return;
     }
     // Addresses are integers here, since they may lie past the tensor's end.
     const auto width = static_cast<std::uintptr_t>(size_of(operand.dtype));
-    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(operand.data) + tile_size * width;
+    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(operand.data) + distance * width;
     if (width == sizeof(T)) {
       wide_[wide_count_++] = ahead;
     } else {
@@ -40,6 +41,7 @@ class Prefetcher {
 
  private:
   static constexpr int capacity = 8;
+  static constexpr int distance = 320;  ///< In elements. 96 and 1,024 were 2 to 5% slower.
   struct Narrow {
     std::uintptr_t ahead;
     std::uintptr_t width;

@@ -130,7 +130,8 @@ THALWEG_INLINE void for_each_tile(const core::Job& job, const std::int64_t* geom
     tile.blocks = static_cast<int>(formats::smaller<std::int64_t>(tile_blocks, range.end - tile.first_block));
     tile.count = 0;
     for (int b = 0; b < tile.blocks; ++b) {
-      tile.lengths[b] = static_cast<int>(formats::smaller<std::int64_t>(block_size, blocks.row_length - column));
+      tile.lengths[b] =
+          static_cast<int>(formats::smaller<std::int64_t>(block_size, blocks.row_length - column));
       tile.count += tile.lengths[b];
       column = column + block_size < blocks.row_length ? column + block_size : 0;
     }
@@ -142,7 +143,8 @@ THALWEG_INLINE void for_each_tile(const core::Job& job, const std::int64_t* geom
 template <class Visit>
 THALWEG_INLINE void for_each_tile(const std::int64_t* geometry, Range range, const Visit& visit) {
   for (std::int64_t first = range.begin; first < range.end; first += tile_size) {
-    visit(Tile{geometry, first, static_cast<int>(formats::smaller<std::int64_t>(tile_size, range.end - first))});
+    visit(Tile{geometry, first,
+               static_cast<int>(formats::smaller<std::int64_t>(tile_size, range.end - first))});
   }
 }
 

@@ -95,9 +95,12 @@ Launch pass_for(const Job& job, const core::Plan& plan) {
   if (job.weight.dtype == DType::float64) {
     return wide;
   }
-  const auto is_plain = [](const Operand& o) { return o.dtype == DType::float32 && o.geometry == Operand::flat; };
+  const auto is_plain = [](const Operand& o) {
+    return o.dtype == DType::float32 && o.geometry == Operand::flat;
+  };
   const auto accumulators = std::span(plan.accumulators).subspan(job.first_accumulator, job.accumulators);
-  return is_plain(job.weight) && is_plain(job.grad) && std::all_of(job.state.begin(), job.state.end(), is_plain) &&
+  return is_plain(job.weight) && is_plain(job.grad) &&
+                 std::all_of(job.state.begin(), job.state.end(), is_plain) &&
                  std::all_of(accumulators.begin(), accumulators.end(),
                              [&](const core::Accumulator& a) { return is_plain(a.operand); })
              ? plain
@@ -107,7 +110,12 @@ Launch pass_for(const Job& job, const core::Plan& plan) {
 class CudaBackend final : public core::Backend {
  public:
   explicit CudaBackend(int device)
-      : queue_(device, {}), table_(device), constants_(device), partials_(device), verdict_(device), numbers_(device) {}
+      : queue_(device, {}),
+        table_(device),
+        constants_(device),
+        partials_(device),
+        verdict_(device),
+        numbers_(device) {}
 
   void begin(const Execution& execution) override { queue_ = Queue(queue_.device, execution); }
 
@@ -200,7 +208,8 @@ class CudaBackend final : public core::Backend {
   }
 
   [[nodiscard]] JobList list(Launch kind, std::size_t first, std::size_t end) const {
-    return {table_[jobs_] + first, table_[device_starts_[kind]] + first, static_cast<std::int64_t>(end - first)};
+    return {table_[jobs_] + first, table_[device_starts_[kind]] + first,
+            static_cast<std::int64_t>(end - first)};
   }
 
   BundleView upload(const core::Bundle& bundle) {

@@ -11,8 +11,8 @@ using WideRun = Run<double, 4>;
 
 /// Calls visit(run) for this thread's runs in one chunk of `size` elements.
 template <class R, class Visit>
-THALWEG_INLINE void for_each_run(int index, const std::int64_t* geometry, std::int64_t chunk, std::int64_t size,
-                                 const Visit& visit) {
+THALWEG_INLINE void for_each_run(int index, const std::int64_t* geometry, std::int64_t chunk,
+                                 std::int64_t size, const Visit& visit) {
   constexpr auto width = static_cast<std::int64_t>(std::tuple_size_v<typename R::Values>);
   const std::int64_t end = formats::smaller((chunk + 1) * chunk_elements, size);
   THALWEG_DO_NOT_UNROLL
@@ -44,8 +44,9 @@ struct SumSquares {
       }
     };
     // A single stream needs the wider run to keep enough bytes in flight.
-    grad.dtype == DType::float64 ? for_each_run<WideRun>(thread.index, geometry, place.chunk, size, add)
-                                 : for_each_run<Run<float, 16>>(thread.index, geometry, place.chunk, size, add);
+    grad.dtype == DType::float64
+        ? for_each_run<WideRun>(thread.index, geometry, place.chunk, size, add)
+        : for_each_run<Run<float, 16>>(thread.index, geometry, place.chunk, size, add);
     sum = block_sum(thread, shared, sum);
     if (thread.index == 0) {
       partials[thread.block] = sum;

@@ -19,8 +19,12 @@ cudaError_t despite_capture(const Call& call) {
 
 // A destructor cannot throw. Freeing fails only once the runtime has shut down or the context is broken,
 // and every later call reports the latter.
-void free_device(void* memory) { despite_capture([=] { return cudaFree(memory); }); }
-void free_host(void* memory) { despite_capture([=] { return cudaFreeHost(memory); }); }
+void free_device(void* memory) {
+  despite_capture([=] { return cudaFree(memory); });
+}
+void free_host(void* memory) {
+  despite_capture([=] { return cudaFreeHost(memory); });
+}
 
 cudaStream_t stream_of(const Queue& queue) { return static_cast<cudaStream_t>(queue.stream); }
 
@@ -31,7 +35,8 @@ void order(const Queue& working, const Queue& waiting) {
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
     std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> owner(event, &cudaEventDestroy);
     check(cudaEventRecord(event, stream_of(working)), "recording an event");
-    on_device(waiting.device, [&] { check(cudaStreamWaitEvent(stream_of(waiting), event), "ordering streams"); });
+    on_device(waiting.device,
+              [&] { check(cudaStreamWaitEvent(stream_of(waiting), event), "ordering streams"); });
     check(cudaEventDestroy(owner.release()), "destroying an event");
   });
 }
@@ -76,7 +81,8 @@ std::string cuda_architectures() { return THALWEG_CUDA_ARCHITECTURES; }
 int cuda_device_count() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaErrorNoDevice || status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary) {
+  if (status == cudaErrorNoDevice || status == cudaErrorInsufficientDriver ||
+      status == cudaErrorStubLibrary) {
     return 0;
   }
   cuda::check(status, "counting devices");

@@ -134,7 +134,8 @@ struct Pass {
     return splits && job.remainder.data != nullptr ? run.read(job.remainder) : Raw{};
   }
 
-  THALWEG_INLINE static Values decode_weights(const core::Job& job, const Raw& weights, const Raw& remainders) {
+  THALWEG_INLINE static Values decode_weights(const core::Job& job, const Raw& weights,
+                                              const Raw& remainders) {
     if constexpr (splits) {
       if (job.remainder.data != nullptr) {
         Values values;
@@ -171,11 +172,13 @@ struct Pass {
 
   THALWEG_INLINE static Values decode_state(DType dtype, const Raw& raw, float scale) {
     if (!Plain && dtype == DType::int8) {
-      return R::each([&](int i) { return formats::SignedBlocks::decode(R::template get<std::int8_t>(raw, i), scale); });
+      return R::each(
+          [&](int i) { return formats::SignedBlocks::decode(R::template get<std::int8_t>(raw, i), scale); });
     }
     if (!Plain && dtype == DType::uint8) {
-      return R::each(
-          [&](int i) { return formats::PositiveBlocks::decode(R::template get<std::uint8_t>(raw, i), scale); });
+      return R::each([&](int i) {
+        return formats::PositiveBlocks::decode(R::template get<std::uint8_t>(raw, i), scale);
+      });
     }
     return R::widen(dtype, raw);
   }
@@ -188,8 +191,9 @@ struct Pass {
       return run.store(operand, values);
     }
     if (operand.dtype == DType::bfloat16) {
-      return run.template write<std::uint16_t>(
-          operand, [&](int i) { return formats::round_randomly(static_cast<float>(values[i]), noise.at(i)); });
+      return run.template write<std::uint16_t>(operand, [&](int i) {
+        return formats::round_randomly(static_cast<float>(values[i]), noise.at(i));
+      });
     }
 
     std::int32_t largest = formats::lowest_rank;
@@ -222,7 +226,8 @@ struct Pass {
   THALWEG_INLINE void add_samples(const core::Job& job, const R& run, const Values& weights) const {
     core::for_each_sample(job, tables, [&](const Operand& accumulator, double share) {
       const Values old = R::widen(dtype_of<T>(), run.template read_as<T>(accumulator));
-      run.store(accumulator, R::each([&](int i) { return core::averaged(old[i], weights[i], static_cast<T>(share)); }));
+      run.store(accumulator,
+                R::each([&](int i) { return core::averaged(old[i], weights[i], static_cast<T>(share)); }));
     });
   }
 };

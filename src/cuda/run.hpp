@@ -36,7 +36,8 @@ struct Run {
 
   /// A run that starts at `first` and has at most `available` elements, which may be negative.
   THALWEG_INLINE static Run at(const std::int64_t* geometry, std::int64_t first, std::int64_t available) {
-    const std::int64_t count = formats::smaller<std::int64_t>(formats::larger<std::int64_t>(available, 0), Width);
+    const std::int64_t count =
+        formats::smaller<std::int64_t>(formats::larger<std::int64_t>(available, 0), Width);
     return {geometry, first, static_cast<int>(count)};
   }
 

@@ -74,8 +74,8 @@ void launch_one(const Queue& queue, std::int64_t blocks, const Kernel* kernel) {
   }
   on_device(queue.device, [&] {
     void* argument = const_cast<Kernel*>(kernel);
-    check(cudaLaunchKernel(run<Kernel>, dim3(static_cast<unsigned>(blocks)), dim3(threads_per_block), &argument, 0,
-                           static_cast<cudaStream_t>(queue.stream)),
+    check(cudaLaunchKernel(run<Kernel>, dim3(static_cast<unsigned>(blocks)), dim3(threads_per_block),
+                           &argument, 0, static_cast<cudaStream_t>(queue.stream)),
           "launching a kernel");
   });
 }

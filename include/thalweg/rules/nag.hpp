@@ -33,7 +33,8 @@ struct Nag {
   [[nodiscard]] constexpr std::array<rules::State, 2> state() const {
     using enum rules::Narrowest;
     const bool difference = form == Form::difference;  // The shift reads v as plain numbers.
-    return {{{"momentum_buffer", difference ? signed8 : bits32}, {"prev_grad", difference ? signed8 : unused}}};
+    return {
+        {{"momentum_buffer", difference ? signed8 : bits32}, {"prev_grad", difference ? signed8 : unused}}};
   }
 
   template <class T>

@@ -102,7 +102,8 @@ struct Denominator {
   T inside, factor, outside;
 
   THALWEG_INLINE static Denominator with(double eps, bool eps_inside_root, double correction = 1) {
-    return {T(eps_inside_root ? eps * correction : 0), T(1 / ::sqrt(correction)), T(eps_inside_root ? 0 : eps)};
+    return {T(eps_inside_root ? eps * correction : 0), T(1 / ::sqrt(correction)),
+            T(eps_inside_root ? 0 : eps)};
   }
   THALWEG_INLINE T operator()(T v) const { return root(v + inside) * factor + outside; }
 };

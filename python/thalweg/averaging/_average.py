@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class Average:
         self._start_following()
 
     def _start_following(self) -> None:
-        self._stop: Callable[[], object] | None = self._optimizer and _follow.follow(self, self._optimizer)
+        self._stop = None if self._optimizer is None else _follow.follow(self, self._optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stop": None}
@@ -79,7 +79,7 @@ class Average:
         self._optimizer = self._stop = None
 
     def update(self) -> None:
-        """With no optimizer, count one step and sample it if it is due. With one, take an extra sample now."""
+        """With no optimizer, count a step and sample it if it is due. With one, take an extra sample now."""
         self._sample(forced=self._optimizer is not None)
 
     @contextlib.contextmanager
@@ -89,8 +89,9 @@ class Average:
         if self.samples == 0:
             sampling = self._sampling
             raise RuntimeError(
-                f"the average has no sample yet, after {int(sampling.counts[0])} steps with start={sampling.start} "
-                f"and every={sampling.every}" + ("" if self._schedule is None else ", at the schedule's low points")
+                f"the average has no sample yet, after {int(sampling.counts[0])} steps with "
+                f"start={sampling.start} and every={sampling.every}"
+                + ("" if self._schedule is None else ", at the schedule's low points")
             )
         params = self._refresh()
         with _model.restoring(self._model, params, via_cpu=self._sampling.on_cpu):
@@ -121,7 +122,7 @@ class Average:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Copy in a saved average and its options. If it does not fit, raise ValueError and change nothing."""
+        """Copy in a saved average and its options. If they do not fit, raise ValueError and do nothing."""
         params = dict(zip(self._slots_now(), self._refresh(), strict=True))
         self._check_saved(state_dict, params)
         sampling = self._sampling
@@ -129,7 +130,9 @@ class Average:
         for index, name in enumerate(params):
             _model.assign(sampling.fit(index), local(state_dict["weights"][name]))
         _model.assign(sampling.counts, state_dict["counts"])
-        sampling.decay, sampling.start, sampling.every = (state_dict[key] for key in ("decay", "start", "every"))
+        sampling.decay, sampling.start, sampling.every = (
+            state_dict[key] for key in ("decay", "start", "every")
+        )
         self._position = state_dict["schedule_position"]
 
     def _check_saved(self, saved: Mapping[str, Any], params: dict[str, Tensor]) -> None:
@@ -145,14 +148,20 @@ class Average:
         _core.check_sampling(saved["decay"], saved["start"], saved["every"])
         counts = saved["counts"]
         if counts.shape != (2,) or not all(0 <= count <= 2**53 for count in counts.tolist()):
-            raise ValueError(f"the saved counts are {counts}; they must be the steps seen and the samples taken")
+            raise ValueError(
+                f"the saved counts are {counts}; they must be the steps seen and the samples taken"
+            )
         if odd := sorted(params.keys() ^ saved["weights"].keys()):
-            raise ValueError(f"{len(odd)} parameters are in only the model or the saved average, such as '{odd[0]}'")
+            raise ValueError(
+                f"{len(odd)} parameters are in only the model or the saved average, such as '{odd[0]}'"
+            )
         for name, param in params.items():
-            found, wanted = ((tuple(t.shape), getattr(t, "placements", "")) for t in (saved["weights"][name], param))
+            found, wanted = (
+                (tuple(t.shape), getattr(t, "placements", "")) for t in (saved["weights"][name], param)
+            )
             if found != wanted:
                 raise ValueError(
-                    f"the saved average of '{name}' has shape {found[0]}{found[1]}, not {wanted[0]}{wanted[1]}"
+                    f"the saved '{name}' has shape {found[0]}{found[1]}, not {wanted[0]}{wanted[1]}"
                 )
 
     def _wait_for_gpus(self) -> None:
@@ -169,7 +178,10 @@ class Average:
             for name, param in self._model.named_parameters():
                 if param.is_floating_point() or param.is_complex():
                     path, _, key = name.rpartition(".")
-                    self._slots[name.replace("_orig_mod.", "")] = self._model.get_submodule(path)._parameters, key
+                    self._slots[name.replace("_orig_mod.", "")] = (
+                        self._model.get_submodule(path)._parameters,
+                        key,
+                    )
             self._sampling.accumulators = [None] * len(self._slots)
         return self._slots
 
@@ -189,11 +201,14 @@ class Average:
         if schedule is None:
             return True
         if self._sampling.params[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a CUDA graph cannot follow at=, which is read on the CPU: use start= and every=")
+            raise RuntimeError(
+                "a CUDA graph cannot follow at=, which is read on the CPU: use start= and every="
+            )
         stands_still, self._position = self._position == schedule.last_epoch, schedule.last_epoch
         # A schedule that stands at its low point is stepped by the epoch, or has passed the rate to another.
         return schedule.at_low_point and not (
-            stands_still and float(schedule.optimizer.param_groups[0]["lr"]) != float(schedule.get_last_lr()[0])
+            stands_still
+            and float(schedule.optimizer.param_groups[0]["lr"]) != float(schedule.get_last_lr()[0])
         )
 
     def _plan(self, *, forced: bool) -> Sampling:
@@ -215,7 +230,11 @@ class Average:
         self._driver.run(Work(self._describe, state, [self._plan(forced=forced)], found_inf=skipped))
 
     def _describe(self, param: Tensor) -> str:
-        return next(f"parameter '{name}'" for name, p in zip(self._slots, self._sampling.params, strict=True) if p is param)
+        return next(
+            f"parameter '{name}'"
+            for name, p in zip(self._slots, self._sampling.params, strict=True)
+            if p is param
+        )
 
 
 class SWA(Average):
@@ -254,7 +273,9 @@ class EMA(Average):
         every: int = 1,
         device: Device = None,
     ) -> None:
-        super().__init__(model, optimizer, decay=float(decay), start=start, every=every, at=None, device=device)
+        super().__init__(
+            model, optimizer, decay=float(decay), start=start, every=every, at=None, device=device
+        )
 
     @property
     def decay(self) -> float:

@@ -16,7 +16,9 @@ Forward = Callable[[Any, Any], object]
 
 def batch_norm_layers(model: nn.Module) -> list[_NormBase]:
     """The layers that keep running statistics."""
-    return [module for module in model.modules() if isinstance(module, _NormBase) and module.track_running_stats]
+    return [
+        module for module in model.modules() if isinstance(module, _NormBase) and module.track_running_stats
+    ]
 
 
 def update_bn(
@@ -59,7 +61,7 @@ def update_bn(
         tally.add_other_ranks(process_group)
     if not any(tally.batches for tally in tallies):
         raise ValueError(
-            "no batch reached a batch-norm layer: the loader is empty, or is an iterator that has been used up"
+            "no batch reached a batch-norm layer: the loader is empty, or is an iterator that is used up"
         )
     for tally in tallies:
         tally.write()
@@ -68,7 +70,7 @@ def update_bn(
 def _group_of(model: nn.Module) -> "dist.ProcessGroup | None":
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
-            return module.process_group  # type: ignore[no-any-return]
+            return module.process_group
     if _model.sharded_modules(model):
         _model.reshard(_model.sharded_modules(model))
         mesh = next(param.device_mesh for param in model.parameters() if hasattr(param, "device_mesh"))

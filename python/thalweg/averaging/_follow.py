@@ -16,10 +16,14 @@ if TYPE_CHECKING:
 
 def real_optimizer(optimizer: Any) -> torch.optim.Optimizer:
     """The optimizer inside the wrappers of accelerate and Lightning, which may not step it on every call."""
-    while any(cls.__name__ in ("AcceleratedOptimizer", "LightningOptimizer") for cls in type(optimizer).__mro__):
+    while any(
+        cls.__name__ in ("AcceleratedOptimizer", "LightningOptimizer") for cls in type(optimizer).__mro__
+    ):
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer or None")
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer or None"
+        )
     return optimizer
 
 
@@ -50,7 +54,10 @@ class _Hooks:
         self._average = average
         self._pending = False
         self._skipped_before: Tensor | None = None
-        self._handles = [optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)]
+        self._handles = [
+            optimizer.register_step_pre_hook(self._before),
+            optimizer.register_step_post_hook(self._after),
+        ]
 
     def remove(self) -> None:
         for handle in self._handles:

@@ -41,7 +41,9 @@ class SawtoothLR(torch.optim.lr_scheduler.LRScheduler):
         return [*self._rates(max(self.last_epoch, 0) + 1)]
 
     def _rates(self, step: int) -> list[float]:
-        return [_core.sawtooth(high, low, self.cycle, step) for high, low in zip(self.high, self.low, strict=True)]
+        return [
+            _core.sawtooth(high, low, self.cycle, step) for high, low in zip(self.high, self.low, strict=True)
+        ]
 
 
 def _for_each_group(name: str, value: float | Sequence[float], groups: int) -> list[float]:

@@ -119,12 +119,12 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The state as it is held. PyTorch can load it if the weights are float32 or float64 and it is 32-bit."""
+        """The state as it is held. PyTorch can load it too, unless it is 8-bit."""
         with self.register_state_dict_post_hook(_checkpoint.export, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
     def stock_state_dict(self) -> dict[str, Any]:
-        """A state dict for the `torch.optim` class of the same name: 8-bit state is decoded, remainders dropped."""
+        """A state dict for the stock class of this name, with 8-bit state decoded and no remainders."""
         return _checkpoint.to_stock(self, self.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -138,14 +138,18 @@ class Optimizer(torch.optim.Optimizer):
 
     def _conform(self, group: dict[str, Any], param: Tensor) -> None:
         with self._blaming(param):
-            entry = _state.conformed(self._rule, group, param, self.state.get(param, {}), seed=len(self.state))
+            entry = _state.conformed(
+                self._rule, group, param, self.state.get(param, {}), seed=len(self.state)
+            )
         self.state[param] = entry
 
     def _own_formula(self, group: dict[str, Any]) -> list[str]:
         """Name what makes this group's formula differ from the stock class's."""
         if self._stock is None:
             return [self._rule]
-        return [f"{key}={group[key]!r}" for key, stock in self._formula_defaults.items() if group[key] != stock]
+        return [
+            f"{key}={group[key]!r}" for key, stock in self._formula_defaults.items() if group[key] != stock
+        ]
 
     def _describe(self, param: Tensor) -> str:
         for number, group in enumerate(self.param_groups):

@@ -19,7 +19,9 @@ OWN_DEFAULTS = {"max_grad_norm": None, "state_bits": 32}
 StateDict = dict[str, Any]
 
 
-def _params(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]) -> dict[Any, tuple[int, Tensor]]:
+def _params(
+    groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]
+) -> dict[Any, tuple[int, Tensor]]:
     """Map each key of a state dict to its group's index and its parameter."""
     return {
         key: (index, param)
@@ -71,7 +73,9 @@ class Load:
         live, saved = optimizer.param_groups, state_dict["param_groups"]
         sizes = [[len(group["params"]) for group in groups] for groups in (saved, live)]
         if sizes[0] != sizes[1]:
-            raise ValueError(f"the loaded groups have {sizes[0]} parameters, but the optimizer's have {sizes[1]}")
+            raise ValueError(
+                f"the loaded groups have {sizes[0]} parameters, but the optimizer's have {sizes[1]}"
+            )
         groups = [_merged(optimizer, *pair) for pair in zip(live, saved, strict=True)]
         self._skipped_steps = _state.checked_counter("skipped_steps", groups[0].pop("skipped_steps", 0))
 
@@ -90,7 +94,7 @@ def _merged(optimizer: "Optimizer", live: dict[str, Any], saved: dict[str, Any])
     """Saved options win, as in PyTorch, except for clipping or 8-bit state that the user has switched on."""
     if saved.get("thalweg_format", FORMAT) != FORMAT:
         raise ValueError(
-            f"the state has format {saved['thalweg_format']!r}, and this release of Thalweg reads format {FORMAT}"
+            f"the state has format {saved['thalweg_format']!r}, and this release reads format {FORMAT}"
         )
     group = {key: live[key] for key in optimizer.defaults} | saved
     group |= {key: live[key] for key, default in OWN_DEFAULTS.items() if live[key] != default}

@@ -1,4 +1,4 @@
-"""The classes that stand in for PyTorch's, with its arguments in its order. docs/rules.md has the equations."""
+"""The stand-ins for PyTorch's classes, with its arguments in its order. docs/rules.md has the equations."""
 
 from typing import Any, ClassVar
 
@@ -75,7 +75,9 @@ class Adagrad(Optimizer):
 
     def _conform(self, group: dict[str, Any], param: Tensor) -> None:
         # As in PyTorch, the sums start from the constructor's value and never from a group's.
-        super()._conform(group | {"initial_accumulator_value": self.defaults["initial_accumulator_value"]}, param)
+        super()._conform(
+            group | {"initial_accumulator_value": self.defaults["initial_accumulator_value"]}, param
+        )
 
     def share_memory(self) -> None:
         """Move the sums to shared memory, for processes that train one model together."""
@@ -147,7 +149,7 @@ class Adam(Optimizer):
     """
 
     _rule = "Adam"
-    _stock = torch.optim.Adam
+    _stock: ClassVar[type[torch.optim.Adam]] = torch.optim.Adam
     _formula_defaults: ClassVar = {"bias_correction": True, "eps_inside_root": False}
 
     def __init__(

@@ -33,7 +33,11 @@ def hand_over(optimizer: "Optimizer", pairs: list[tuple[dict[str, Any], Tensor]]
 
 def _check(optimizer: "Optimizer", group: dict[str, Any], param: Tensor) -> None:
     options = optimizer._own_formula(group)
-    options += [f"{key}={group[key]!r}" for key, off in (("max_grad_norm", None), ("state_bits", 32)) if group[key] != off]
+    options += [
+        f"{key}={group[key]!r}"
+        for key, off in (("max_grad_norm", None), ("state_bits", 32))
+        if group[key] != off
+    ]
     if getattr(optimizer, "found_inf", None) is not None:
         options.append("fused=True under GradScaler")
     if options:
@@ -49,7 +53,9 @@ def _reason(group: dict[str, Any], param: Tensor) -> str:
         return "differentiable=True"
     if param.grad.layout != torch.strided:
         return "its gradient is sparse"
-    return f"the engine cannot address a {type(param).__name__} of {param.dtype} on {param.device} like this one"
+    return (
+        f"the engine cannot address a {type(param).__name__} of {param.dtype} on {param.device} like this one"
+    )
 
 
 def _as_stock(group: dict[str, Any], param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:

@@ -80,7 +80,9 @@ def _holds(entry: Entry, name: str) -> bool:
 
 def _require(entry: Entry, name: str) -> Any:
     if name not in entry:
-        raise ValueError(f"its state has no '{name}', only {sorted(entry)}: is it from another rule or options?")
+        raise ValueError(
+            f"its state has no '{name}', only {sorted(entry)}: is it from another rule or options?"
+        )
     return entry[name]
 
 
@@ -122,7 +124,9 @@ def _take(entry: Entry, name: str, param: Tensor) -> tuple[Tensor, Tensor | None
         entry.pop(f"{name}_scales", None)
         _require(entry, name)
         values = _checked(name, entry.pop(name), param.shape, param)
-        if values.is_complex() != param.is_complex() or not (values.is_floating_point() or values.is_complex()):
+        if values.is_complex() != param.is_complex() or not (
+            values.is_floating_point() or values.is_complex()
+        ):
             raise ValueError(f"its '{name}' is {values.dtype}, which does not suit a {param.dtype} parameter")
         return (values.to_dense() if values.is_sparse else values).resolve_conj().resolve_neg(), None
     codes = _checked(f"{name}_codes", entry.pop(f"{name}_codes"), param.shape, param)
@@ -163,12 +167,16 @@ def _recoded(
     values: Tensor, scales: Tensor | None, dtype: torch.dtype, param: Tensor, *, seed: int
 ) -> tuple[Tensor, Tensor | None]:
     if values.dtype == dtype or (scales is None and dtype == working_dtype(param.dtype)):
-        return values.to(param.device, dtype), None if scales is None else scales.to(param.device).contiguous()
+        return values.to(param.device, dtype), None if scales is None else scales.to(
+            param.device
+        ).contiguous()
     source = local(values).cpu()
     target = torch.empty(source.shape, dtype=dtype, device="cpu")
     blocks = _core.blocks(source.shape)
     new_scales = torch.empty(blocks, dtype=torch.float32, device="cpu") if dtype in _BLOCK_DTYPES else None
-    _core.recode(source, None if scales is None else local(scales).cpu().contiguous(), target, new_scales, seed)
+    _core.recode(
+        source, None if scales is None else local(scales).cpu().contiguous(), target, new_scales, seed
+    )
     if new_scales is not None:
         new_scales = _placed(param, new_scales.to(param.device), _core.blocks(param.shape))
     return _placed(param, target.to(param.device), param.shape), new_scales

@@ -1,0 +1,1 @@
+"""Examples. Run one from the project's root, as in `python -m examples.rules_demo`."""

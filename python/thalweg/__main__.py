@@ -1,0 +1,5 @@
+"""`python -m thalweg`, which torchrun can start."""
+
+from thalweg.cli import main
+
+main()

@@ -1,0 +1,19 @@
+"""The `thalweg` command. Each subcommand has a module of its own."""
+
+import typer
+
+from thalweg.cli.info import info
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _thalweg() -> None:
+    """Average checkpoints, and draw the loss over the plane through three of them."""
+
+
+app.command()(info)
+
+
+def main() -> None:
+    app()

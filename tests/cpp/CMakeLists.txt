@@ -1,0 +1,37 @@
+include(FetchContent)
+FetchContent_Declare(googletest
+  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2
+  FIND_PACKAGE_ARGS NAMES GTest)
+set(INSTALL_GTEST OFF)
+FetchContent_MakeAvailable(googletest)
+
+# Every *_test.cpp is linked twice; see devices.hpp.
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+add_library(thalweg_test_objects OBJECT ${sources})
+thalweg_internal(thalweg_test_objects)
+target_compile_options(thalweg_test_objects PRIVATE -O1)
+target_compile_definitions(thalweg_test_objects PRIVATE THALWEG_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
+target_link_libraries(thalweg_test_objects PUBLIC GTest::gmock_main OpenMP::OpenMP_CXX)
+find_package(Eigen3 QUIET)
+if(Eigen3_FOUND)
+  target_link_libraries(thalweg_test_objects PRIVATE Eigen3::Eigen)
+endif()
+
+file(GLOB emulator_sources CONFIGURE_DEPENDS emulated_*.cpp)
+add_executable(thalweg_tests ${emulator_sources} ${PROJECT_SOURCE_DIR}/src/cuda/backend.cpp ${thalweg_objects})
+thalweg_internal(thalweg_tests)
+target_compile_options(thalweg_tests PRIVATE -O1 -fno-strict-aliasing)  # Kernels move memory as words.
+target_link_libraries(thalweg_tests PRIVATE thalweg_test_objects)
+add_test(NAME cpu_and_emulated_cuda COMMAND thalweg_tests --gtest_brief=1)
+
+if(thalweg_has_cuda)
+  add_executable(thalweg_gpu_tests)
+  target_link_libraries(thalweg_gpu_tests PRIVATE thalweg_test_objects thalweg)
+  add_test(NAME real_cuda COMMAND thalweg_gpu_tests --gtest_brief=1 --gtest_filter=*/cuda)
+  set_tests_properties(real_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
+endif()
+
+if(TARGET thalweg_avx2)
+  add_test(NAME isa_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -Davx2=$<TARGET_OBJECTS:thalweg_avx2>
+           -Davx512=$<TARGET_OBJECTS:thalweg_avx512> -P ${CMAKE_CURRENT_SOURCE_DIR}/isa_symbols.cmake)
+endif()
