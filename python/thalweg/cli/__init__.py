@@ -2,6 +2,7 @@
 
 import typer
 
+from thalweg.cli._errors import one_line_errors
 from thalweg.cli.info import info
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -12,7 +13,8 @@ def _thalweg() -> None:
     """Average checkpoints, and draw the loss over the plane through three of them."""
 
 
-app.command()(info)
+for _command in (info,):
+    app.command()(one_line_errors(_command))
 
 
 def main() -> None:

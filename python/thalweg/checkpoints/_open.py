@@ -1,0 +1,110 @@
+"""Telling what a path holds, and putting a Hugging Face folder's shards together."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path, PurePosixPath
+
+from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
+from thalweg.checkpoints._names import with_plain_names
+from thalweg.checkpoints._safetensors import read_safetensors
+from thalweg.checkpoints._torch_file import read_torch_file
+
+INDEX_SUFFIX = ".index.json"
+
+# In the order in which `from_pretrained` prefers them: transformers, diffusers, PEFT.
+WEIGHT_FILES = tuple(
+    f"{name}{suffix}"
+    for name in (
+        "model.safetensors",
+        "pytorch_model.bin",
+        "diffusion_pytorch_model.safetensors",
+        "diffusion_pytorch_model.bin",
+        "adapter_model.safetensors",
+        "adapter_model.bin",
+    )
+    for suffix in ("", INDEX_SUFFIX)
+)
+_MAX_INDEX_BYTES = 100_000_000  # The format's own limit on a header.
+
+
+def open_checkpoint(path: str | os.PathLike[str], key: str | None = None) -> Checkpoint:
+    """Open a safetensors file, a `torch.save` file, a Hugging Face folder or the index of its shards.
+
+    `key` says where in a nested `torch.save` file the weights are, such as `"ema"` or `"model/student"`.
+    It is needed only if there are several candidates, and a file of bare weights ignores it.
+    """
+    given = Path(path)
+    try:
+        file = weights_file(given) if given.is_dir() else given
+        sharded = file.name.endswith(INDEX_SUFFIX)
+        checkpoint = _read_shards(file) if sharded else _read_file(file, key)
+    except OSError as error:
+        raise CheckpointError(f"{error.filename or given}: {error.strerror or error}") from error
+    if not checkpoint.entries:
+        raise CheckpointError(f"{given}: holds no weights")
+    folder = file.parent if sharded or file != given else None
+    return with_plain_names(dataclasses.replace(checkpoint, label=str(given), folder=folder))
+
+
+def weights_file(folder: Path) -> Path:
+    """The file in a Hugging Face folder that holds or lists the weights."""
+    for name in WEIGHT_FILES:
+        if os.path.lexists(folder / name):
+            return folder / name
+    raise CheckpointError(
+        f"{folder}: is a folder with no model.safetensors, pytorch_model.bin or index of shards; "
+        "name the checkpoint files themselves"
+    )
+
+
+def _read_file(path: Path, key: str | None) -> Checkpoint:
+    """Go by the first bytes, since `.bin` and `.ckpt` are used for either format."""
+    if path.exists() and not path.is_file():
+        raise CheckpointError(f"{path}: is not a regular file")
+    with path.open("rb") as file:
+        head = file.read(32)
+    if not head:
+        raise CheckpointError(f"{path}: is empty")
+    if head.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path}: is a Git LFS pointer, not the weights; run `git lfs pull`")
+    if head[8:9] == b"{":
+        return read_safetensors(path)
+    if head.startswith((b"PK\x03\x04", b"\x80")):
+        return read_torch_file(path, key, zipped=head.startswith(b"PK"))
+    raise CheckpointError(f"{path}: is neither a safetensors file nor one written by torch.save")
+
+
+def _read_shards(index: Path) -> Checkpoint:
+    shards: dict[str, Checkpoint] = {}
+    entries: dict[str, Entry] = {}
+    for name, file in _weight_map(index).items():
+        if file not in shards:
+            # By the name alone: the files of a cached snapshot are links that lead out of its folder.
+            if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+                raise CheckpointError(f"{index}: puts tensor {name!r} outside its folder, in {file!r}")
+            if not (index.parent / file).is_file():
+                raise CheckpointError(f"{index.parent / file}: this shard, with tensor {name!r}, is missing")
+            shards[file] = _read_file(index.parent / file, None)
+        if name not in shards[file].entries:
+            raise CheckpointError(f"{shards[file].label}: lacks tensor {name!r}, which the index puts there")
+        entries[name] = shards[file].entries[name]
+    # `from_pretrained` loads all that a shard holds, listed or not.
+    for shard in shards.values():
+        for name, entry in shard.entries.items():
+            if entries.setdefault(name, entry) is not entry:
+                raise CheckpointError(f"{shard.label}: tensor {name!r} is also in {entries[name].source}")
+    return Checkpoint(str(index), entries, frozenset().union(*(shard.implied for shard in shards.values())))
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    if index.stat().st_size > _MAX_INDEX_BYTES:
+        raise CheckpointError(f"{index}: an index may have up to {_MAX_INDEX_BYTES:,} bytes")
+    try:
+        contents = json.loads(index.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{index}: is not valid JSON ({error})") from error
+    files = contents.get("weight_map") if isinstance(contents, dict) else None
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise CheckpointError(f"{index}: has no 'weight_map' from tensor names to file names")
+    return files

@@ -1,0 +1,94 @@
+"""safetensors files, read by byte range.
+
+The format's own library checks the header. It cannot stream: its slices either read the whole tensor or stay
+resident in a mapping, and it writes only from memory.
+"""
+
+import dataclasses
+import json
+import os
+import struct
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor
+
+from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+_LENGTH = struct.Struct("<Q")
+
+
+def _version(descriptor: int) -> tuple[int, ...]:
+    status = os.fstat(descriptor)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(torch.uint8).numpy().data
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class _FileEntry(Entry):
+    path: Path
+    version: tuple[int, ...]
+    offset: int
+
+    def read_into(self, start: int, out: Tensor) -> None:
+        rest, offset = _bytes_of(out), self.offset + start * self.dtype.itemsize
+        # Opened for each read, since 50 checkpoints of 30 shards would pass the usual limit on open files.
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            while rest and (count := os.preadv(descriptor, [rest], offset)):
+                rest, offset = rest[count:], offset + count
+            if rest or _version(descriptor) != self.version:
+                raise CheckpointError(f"{self.source}: changed while it was being read")
+        finally:
+            os.close(descriptor)
+
+
+def read_safetensors(path: Path) -> Checkpoint:
+    """Open a file, with its names as they are stored."""
+    label, absolute = str(path), path.absolute()
+    with path.open("rb") as file:
+        version = _version(file.fileno())
+        try:
+            safetensors.safe_open(path, framework="numpy")
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"{label}: is cut short or damaged ({error})") from error
+        (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+        header = json.loads(file.read(length))
+    metadata = header.pop("__metadata__", None) or {}
+    entries: dict[str, Entry] = {}
+    for name, info in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        if info["dtype"] not in DTYPES:
+            raise CheckpointError(f"{label}: tensor {name!r} has the unsupported dtype {info['dtype']}")
+        offset = _LENGTH.size + length + info["data_offsets"][0]
+        entries[name] = _FileEntry(
+            label, DTYPES[info["dtype"]], tuple(info["shape"]), absolute, version, offset
+        )
+    # `safetensors.torch.save_model` notes each tied name that it drops, with the name that it keeps.
+    implied = {
+        name: entries[kept]
+        for name, kept in metadata.items()
+        if kept in entries and name not in entries and name != "format"
+    }
+    return Checkpoint(label, entries | implied, implied=frozenset(implied))
