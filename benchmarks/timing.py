@@ -16,7 +16,7 @@ def interleaved(
     contenders: Mapping[str, Callable[[], object]], *, rounds: int, device: str = "cpu"
 ) -> dict[str, float]:
     """Return each one's median wall-clock time in milliseconds. Each round takes them in a new order."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
     for _ in range(rounds + 2):

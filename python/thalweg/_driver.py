@@ -4,7 +4,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,12 @@ from thalweg._norm import GlobalNorm
 from thalweg._sampling import Sampling
 
 Group = dict[str, Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def not_compiled(function: Function) -> Function:
+    """Like `torch.compiler.disable`, which would spend seconds loading Dynamo when we are imported."""
+    return cast(Function, torch._compile._disable_dynamo(function))
 
 
 @dataclasses.dataclass(slots=True)

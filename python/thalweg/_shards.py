@@ -43,11 +43,11 @@ def group_of(mesh: Any) -> dist.ProcessGroup:
     """One process group over all of a mesh. All its ranks must call this."""
     if mesh.ndim == 1:
         return mesh.get_group()  # type: ignore[no-any-return]
-    return _group_of_ranks(dist.group.WORLD, tuple(sorted(mesh.mesh.flatten().tolist())))
+    return _group_of_ranks(dist.group.WORLD, tuple(sorted(mesh.mesh.flatten().tolist())))  # type: ignore[no-any-return]
 
 
 @functools.cache
-def _group_of_ranks(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+def _group_of_ranks(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> Any:
     return (
         world if len(ranks) == world.size() else dist.new_group(list(ranks), use_local_synchronization=True)
     )

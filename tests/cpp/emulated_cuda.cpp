@@ -86,12 +86,14 @@ class Block {
 
   Block() : fibers_(threads_per_block) {
     for (Fiber& fiber : fibers_) {
-      getcontext(&fiber.context);
+      capture(fiber.context);
       fiber.context.uc_stack = {.ss_sp = fiber.stack->data(), .ss_flags = 0, .ss_size = stack_bytes};
       makecontext(&fiber.context, &Block::serve, 0);
       fiber.context.uc_stack = {};  // Or AddressSanitizer would wipe its shadow of the stack at each switch.
     }
   }
+
+  __attribute__((noinline)) static void capture(ucontext_t& context) { getcontext(&context); }
 
   static void serve() {
     for (Block& all = instance();;) {

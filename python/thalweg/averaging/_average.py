@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg import _core, _model, _shards
-from thalweg._driver import Driver, Work
+from thalweg._driver import Driver, Work, not_compiled
 from thalweg._sampling import Sampling
 from thalweg._tensors import is_sharded, local
 from thalweg.averaging import _follow
@@ -223,7 +223,7 @@ class Average:
         assert self._optimizer is not None
         return None if _follow.is_dummy_step(self._optimizer) else self._plan(forced=False)
 
-    @torch._disable_dynamo
+    @not_compiled
     def _sample(self, *, forced: bool, skipped: Tensor | None = None) -> None:
         # Our optimizers' state has the part of each 16-bit weight that the weight itself cannot hold.
         state = self._optimizer.state if isinstance(self._optimizer, Optimizer) else {}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from thalweg._driver import not_compiled
 from thalweg._tensors import local
 from thalweg.optim._base import Optimizer
 
@@ -42,7 +43,7 @@ def follow(average: "Average", optimizer: torch.optim.Optimizer) -> Callable[[],
     """Start following, and return the call that stops it. The optimizer does not keep the average alive."""
     if isinstance(optimizer, Optimizer):
         optimizer._averages.add(average)
-        reference = weakref.ref(average)
+        reference: Any = weakref.ref(average)
         return lambda: optimizer._averages.discard(reference())
     return weakref.finalize(average, _Hooks(weakref.proxy(average), optimizer).remove)
 
@@ -63,13 +64,13 @@ class _Hooks:
         for handle in self._handles:
             handle.remove()
 
-    @torch._disable_dynamo
+    @not_compiled
     def _before(self, optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
         self._average._check_not_applied("step the optimizer")
         self._pending = not is_dummy_step(optimizer)
         self._skipped_before = _skipped_steps(optimizer)
 
-    @torch._disable_dynamo
+    @not_compiled
     def _after(self, optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
         # A subclass that calls super().step() fires each hook twice.
         if not self._pending:

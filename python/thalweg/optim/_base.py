@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from thalweg import _core
-from thalweg._driver import Driver, Work
+from thalweg._driver import Driver, Work, not_compiled
 from thalweg._norm import GlobalNorm
 from thalweg.optim import _checkpoint, _state
 from thalweg.optim._handover import hand_over
@@ -98,7 +98,7 @@ class Optimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             return closure()
 
-    @torch._disable_dynamo  # Unlike torch.compiler.disable, this does not load Dynamo on import.
+    @not_compiled
     def _update(self) -> None:
         samplings = [average._before_step() for average in self._averages]
         found_inf = getattr(self, "found_inf", None)
