@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "plane.hpp"
 #include "stepper.hpp"
 #include "thalweg/info.hpp"
 #include "thalweg/schedule.hpp"
@@ -115,6 +116,7 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
     return Sawtooth{high, low, cycle}(step);
   });
 
+  bind_plane(m);
   nb::class_<Engine>(m, "Engine").def(nb::init<>()).def("combine", &combine).def("gram", &gram);
   nb::class_<Stepper>(m, "Stepper")
       .def(nb::init<>())
