@@ -10,6 +10,7 @@
 
 #include "thalweg/engine.hpp"
 #include "thalweg/schedule.hpp"
+#include "thalweg/tensor_ref.hpp"
 
 namespace thalweg {
 
@@ -41,7 +42,7 @@ class Average {
   ~Average();
 
   /// Adds weights, before the first sample. Their memory must outlive the average; the shape is copied.
-  void add(std::string name, const TensorView& weight);
+  void add(std::string name, const TensorRef& weight);
 
   /// By hand, this counts one step and samples it if it is due. For an average that follows an optimizer,
   /// it takes one more sample at once.
@@ -51,12 +52,13 @@ class Average {
   [[nodiscard]] std::int64_t samples() const;
 
   /// Rounds one tensor's average into `out`, which has its shape and device. Throws if there is no sample.
-  void copy_to(std::string_view name, const TensorView& out);
+  void copy_to(std::string_view name, const TensorRef& out);
 
   /// Calls `use` while the weights hold the average, and restores them afterwards, also if it throws.
   void applied(const std::function<void()>& use);
 
-  /// See `Optimizer::save`, whose file already includes the averages that follow it.
+  /// The average and its counts, but not its options. See `Optimizer::save`, whose file already includes
+  /// the averages that follow it.
   void save(const std::filesystem::path& path) const;
   void load(const std::filesystem::path& path);
 

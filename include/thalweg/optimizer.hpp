@@ -46,17 +46,18 @@ class Optimizer {
   /// Returns the new group's number. Groups may use different rules.
   std::size_t add_group(const Rule& rule, GroupOptions options = {});
 
-  /// Adds a parameter under a name of its own. The memory must stay where it is for the optimizer's life;
-  /// shapes and strides are copied. The gradient is never written. If it is `{}` the parameter sits out
-  /// until `set_grad`.
-  void add(std::string name, const TensorView& weight, const TensorView& grad, std::size_t group = 0);
+  /// Adds a parameter under a name of its own. The tensors must last for the optimizer's life (see
+  /// `TensorRef`); shapes and strides are copied. The gradient is never written. If it is `{}` the parameter
+  /// sits out until `set_grad`.
+  void add(std::string name, const TensorRef& weight, const TensorRef& grad, std::size_t group = 0);
 
   /// Points a parameter at another gradient. With `{}` it sits out: no decay, and its count stands still.
-  void set_grad(std::string_view name, const TensorView& grad);
+  void set_grad(std::string_view name, const TensorRef& grad);
 
   [[nodiscard]] const Rule& rule(std::size_t group = 0) const;
   /// Changes a group's options. Once it has parameters, the rule and the state it keeps must stay the same.
   void set_rule(const Rule& rule, std::size_t group = 0);
+  /// Under a schedule, this is the rate of the last step.
   [[nodiscard]] double lr(std::size_t group = 0) const;
   void set_lr(double lr, std::size_t group = 0);
 
@@ -67,7 +68,8 @@ class Optimizer {
   /// Takes a step with the gradients as they are.
   void step();
   /// Calls `closure` to fill the gradients, and takes a step. Look-ahead `Nag` needs this form: its weights
-  /// are shifted while the closure runs, and are restored even if it throws.
+  /// are shifted while the closure runs, and are restored even if it throws. The closure may call `set_grad`
+  /// and `set_lr`, but not `add`, `set_rule`, `step`, `save` or `load`.
   void step(const std::function<void()>& closure);
 
   /// How often `step` has run, skipped steps included.
@@ -83,8 +85,8 @@ class Optimizer {
 
   enum class Contents : std::uint8_t { state, state_and_weights };
 
-  /// Writes all state, options and averages, beside `path` and then renamed onto it. Schedules are code,
-  /// so only their position is saved. Throws std::runtime_error if the file cannot be written.
+  /// Writes all state, the rules' options and the averages, beside `path` and then renamed onto it. Of a
+  /// schedule only the position is saved. Throws std::runtime_error if the file cannot be written.
   void save(const std::filesystem::path& path, Contents contents = Contents::state) const;
   /// Restores all of that into an optimizer with the same parameters, groups and averages. A damaged or
   /// mismatched file throws std::runtime_error and changes nothing.

@@ -3,5 +3,6 @@
 #include "thalweg/average.hpp"
 #include "thalweg/engine.hpp"
 #include "thalweg/info.hpp"
+#include "thalweg/minimize.hpp"
 #include "thalweg/optimizer.hpp"
 #include "thalweg/schedule.hpp"

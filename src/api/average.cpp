@@ -11,9 +11,9 @@ cuda::Residence residence_of(bool on_cpu) {
 
 }  // namespace
 
-Average::Parts::Entry Average::Parts::make_entry(std::string name, const TensorView& weight,
+Average::Parts::Entry Average::Parts::make_entry(std::string name, const api::Borrowed& weight,
                                                  const TensorView& remainder) const {
-  naming(name, [&] {
+  api::naming(name, [&] {
     if (index.contains(name)) {
       refuse("that name is taken");
     }
@@ -21,11 +21,11 @@ Average::Parts::Entry Average::Parts::make_entry(std::string name, const TensorV
       refuse("it cannot join an average that already has samples");
     }
     Parameter parameter;
-    parameter.weight = weight;
+    parameter.weight = weight.view();
     core::Plan().add(parameter, 0, nullptr);
   });
-  return {std::move(name), api::Borrowed(weight), api::Borrowed(remainder),
-          api::Owned(weight, working_dtype(weight.dtype), execution, residence)};
+  return {std::move(name), weight, api::Borrowed(remainder),
+          api::Owned(weight.view(), working_dtype(weight.view().dtype), execution, residence)};
 }
 
 void Average::Parts::add(Entry entry) {
@@ -64,7 +64,7 @@ void Average::Parts::list_records(const std::string& prefix, std::vector<api::Re
     records.push_back({prefix + (sampling.decay ? "EMA" : "SWA") + "/counts", &counts, 2});
   }
   for (Entry& entry : entries) {
-    records.push_back({prefix + "weights/" + entry.name, &entry.accumulator});
+    records.push_back({prefix + "weights/" + entry.name, &entry.accumulator, 0, entry.weight.transposed()});
   }
 }
 
@@ -94,11 +94,11 @@ Average::Average(Average&&) noexcept = default;
 Average& Average::operator=(Average&&) noexcept = default;
 Average::~Average() = default;
 
-void Average::add(std::string name, const TensorView& weight) {
+void Average::add(std::string name, const TensorRef& weight) {
   if (parts_->follows) {
     refuse("this average follows an optimizer: add \"", name, "\" to that");
   }
-  parts_->add(parts_->make_entry(std::move(name), weight, {}));
+  parts_->add(parts_->make_entry(std::move(name), api::Borrowed(weight), {}));
 }
 
 void Average::update() {
@@ -107,11 +107,13 @@ void Average::update() {
   if (parts.entries.empty()) {
     refuse("the average has no weights: call add() first");
   }
-  std::vector<TensorView> accumulators(parts.entries.size());
-  std::vector<Parameter> parameters(parts.entries.size());
+  auto& accumulators = parts.accumulators;
+  auto& parameters = parts.parameters;
+  accumulators.resize(parts.entries.size());
+  parameters.resize(parts.entries.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     accumulators[i] = parts.entries[i].accumulator.view();
-    parameters[i].weight = parts.entries[i].weight.view();
+    parameters[i].weight = parts.entries[i].weight_view();
     parameters[i].remainder = parts.entries[i].remainder.view();
     parameters[i].averages = {&accumulators[i], 1};
   }
@@ -123,15 +125,18 @@ void Average::update() {
 
 std::int64_t Average::samples() const { return parts_->count(1); }
 
-void Average::copy_to(std::string_view name, const TensorView& out) {
+void Average::copy_to(std::string_view name, const TensorRef& out) {
   Parts& parts = *parts_;
   parts.check_sampled();
-  naming(name, [&] {
+  api::naming(name, [&] {
     const auto found = parts.index.find(name);
     if (found == parts.index.end()) {
       refuse("the average has no such weights");
     }
-    api::assign(parts.engine, out, parts.entries[found->second].accumulator.view(), parts.execution);
+    const Parts::Entry& entry = parts.entries[found->second];
+    entry.weight.check_matches(out, "output");
+    api::assign(parts.engine, api::Borrowed(out, entry.weight).view(), entry.accumulator.view(),
+                parts.execution);
   });
 }
 
@@ -144,7 +149,7 @@ void Average::applied(const std::function<void()>& use) {
   };
   std::vector<api::Owned> originals;
   for (const Parts::Entry& entry : parts.entries) {
-    const TensorView weight = entry.weight.view();
+    const TensorView weight = entry.weight_view();
     if (weight.read_only) {
       refuse("parameter \"", entry.name, "\" is read-only; use copy_to() for it");
     }
@@ -173,6 +178,7 @@ void Average::save(const std::filesystem::path& path) const {
 }
 
 void Average::load(const std::filesystem::path& path) {
+  parts_->check_not_applied("load it");
   std::vector<api::Record> records;
   parts_->list_records("", records);
   api::restore(records, api::read_state_file(path, records), parts_->execution);

@@ -15,6 +15,10 @@ struct Average::Parts {
     api::Borrowed weight;
     api::Borrowed remainder;
     api::Owned accumulator;
+
+    [[nodiscard]] TensorView weight_view() const {
+      return api::naming(name, [&] { return weight.view(); });
+    }
   };
 
   Sampling sampling;
@@ -27,11 +31,13 @@ struct Average::Parts {
   /// Steps seen and samples taken, on the first weight's device.
   api::Owned counts{};
   Engine engine{};
+  std::vector<Parameter> parameters{};  ///< Kept, like the next, so that a warm update allocates nothing.
+  std::vector<TensorView> accumulators{};
   bool follows = false;
   bool is_applied = false;
 
   /// Checks a weight and makes its accumulator, but does not add it yet.
-  [[nodiscard]] Entry make_entry(std::string name, const TensorView& weight,
+  [[nodiscard]] Entry make_entry(std::string name, const api::Borrowed& weight,
                                  const TensorView& remainder) const;
   void add(Entry entry);
   [[nodiscard]] std::int64_t count(std::size_t which) const;
@@ -41,15 +47,5 @@ struct Average::Parts {
   void check_sampled() const;
   void list_records(const std::string& prefix, std::vector<api::Record>& records);
 };
-
-/// Calls `action`, and puts a parameter's name in front of any std::invalid_argument that it throws.
-template <class Action>
-decltype(auto) naming(std::string_view name, const Action& action) {
-  try {
-    return action();
-  } catch (const std::invalid_argument& error) {
-    throw std::invalid_argument("parameter \"" + std::string(name) + "\": " + error.what());
-  }
-}
 
 }  // namespace thalweg

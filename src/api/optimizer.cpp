@@ -23,6 +23,13 @@ const Nag* look_ahead(const Group& group) {
   return nag != nullptr && nag->form == Nag::Form::look_ahead ? nag : nullptr;
 }
 
+void check_live_lr(const Group& group, const Schedule& schedule) {
+  if (group.lr.data != nullptr && (schedule || look_ahead(group) != nullptr)) {
+    refuse(
+        "an lr on the GPU cannot go with a schedule or with look-ahead NAG, which both need it on the CPU");
+  }
+}
+
 /// Sets every element of a state.
 void fill(api::Owned& values, double value, const Execution& execution) {
   TensorView constant(std::span<const double>(&value, 1));
@@ -50,6 +57,14 @@ Parameter Optimizer::Parts::Entry::parameter(std::size_t id) const {
   return result;
 }
 
+void Optimizer::Parts::Entry::set_grad(const TensorRef& tensor) {
+  if (tensor.view().present()) {
+    core::check_floating(tensor.view(), "gradient");
+    weight.check_matches(tensor, "gradient");
+  }
+  grad.assign(tensor, weight.transposed());
+}
+
 Optimizer::Parts::Entry& Optimizer::Parts::entry(std::string_view name) {
   const auto found = index.find(name);
   if (found == index.end()) {
@@ -68,6 +83,7 @@ Group& Optimizer::Parts::group(std::size_t number) {
 void Optimizer::Parts::check_rule(const Rule& rule, std::size_t number) {
   validate(rule);
   const Rule& old = group(number).rule;
+  check_live_lr({rule, groups[number].lr}, {});
   const auto old_states = state_of(old);
   const auto new_states = state_of(rule);
   const bool same = old.index() == rule.index() &&
@@ -87,24 +103,35 @@ Average& Optimizer::Parts::follow(Average average) {
   Average::Parts& parts = *average.parts_;
   parts.follows = true;
   for (const Entry& entry : entries) {
-    parts.add(parts.make_entry(entry.name, entry.weight.view(), entry.remainder.view()));
+    parts.add(parts.make_entry(entry.name, entry.weight, entry.remainder.view()));
   }
   prepared = false;
   return averages.emplace_back(std::move(average));
 }
 
+void Optimizer::Parts::check_not_in_closure(const char* action) const {
+  if (in_closure) {
+    refuse("cannot ", action, " from inside a step's closure");
+  }
+}
+
 void Optimizer::Parts::prepare() {
+  prepared = false;
   if (entries.empty()) {
     refuse("the optimizer has no parameters: call add() first");
   }
   parameters.clear();
+  movable.clear();
   accumulators.resize(entries.size() * averages.size());
   for (std::size_t i = 0; i < entries.size(); ++i) {
     const auto own = std::span(accumulators).subspan(i * averages.size(), averages.size());
     std::transform(averages.begin(), averages.end(), own.begin(),
                    [&](const Average& average) { return average.parts_->entries[i].accumulator.view(); });
-    parameters.push_back(entries[i].parameter(i));
+    parameters.push_back(api::naming(entries[i].name, [&] { return entries[i].parameter(i); }));
     parameters.back().averages = own;
+    if (entries[i].weight.can_move() || entries[i].grad.can_move()) {
+      movable.push_back(i);
+    }
   }
   try {
     engine.prepare(groups, parameters);
@@ -116,17 +143,34 @@ void Optimizer::Parts::prepare() {
   control = {.device = report.view().device,
              .max_grad_norm = options.max_grad_norm,
              .grad_scale = options.grad_scale,
-             .report = report.numbers(),
-             .averages = samplings};
+             .report = report.numbers()};
+  validate(control);
+  control.averages = samplings;
+  looks_ahead = std::any_of(groups.begin(), groups.end(), look_ahead);
   prepared = true;
 }
 
-void Optimizer::Parts::begin_step() {
+void Optimizer::Parts::refresh() {
+  const auto has_moved = [&](std::size_t i) {
+    const Entry& entry = entries[i];
+    return api::naming(entry.name, [&] {
+      return entry.weight.view().data != parameters[i].weight.data ||
+             entry.grad.view().data != parameters[i].grad.data;
+    });
+  };
+  if (!prepared || std::any_of(movable.begin(), movable.end(), has_moved)) {
+    prepare();
+  }
+}
+
+void Optimizer::Parts::begin_step(bool has_closure) {
+  check_not_in_closure("step");
   for (const Average& average : averages) {
     average.parts_->check_not_applied("step");
   }
-  if (!prepared) {
-    prepare();
+  refresh();
+  if (looks_ahead && !has_closure) {
+    refuse("look-ahead NAG needs the gradient at a shifted point: pass step() a closure that computes it");
   }
   for (std::size_t g = 0; g < groups.size(); ++g) {
     const Schedule& schedule = group_options[g].schedule;
@@ -142,9 +186,6 @@ void Optimizer::Parts::begin_step() {
 }
 
 void Optimizer::Parts::finish_step() {
-  if (!prepared) {
-    prepare();  // The closure has pointed a parameter at another gradient.
-  }
   for (std::size_t a = 0; a < samplings.size(); ++a) {
     samplings[a] = averages[a].parts_->sampling_for(steps + 1);
   }
@@ -166,92 +207,84 @@ std::size_t Optimizer::add_group(const Rule& rule, GroupOptions options) {
   options.state_bits = options.state_bits.value_or(parts_->options.state_bits);
   check_state_bits(*options.state_bits);
   const Group group{rule, options.lr};
-  if (options.lr.data != nullptr && (options.schedule || look_ahead(group) != nullptr)) {
-    refuse(
-        "an lr on the GPU cannot go with a schedule or with look-ahead NAG, which both need it on the CPU");
-  }
+  check_live_lr(group, options.schedule);
   parts_->groups.push_back(group);
   parts_->group_options.push_back(std::move(options));
   parts_->prepared = false;
   return parts_->groups.size() - 1;
 }
 
-void Optimizer::add(std::string name, const TensorView& weight, const TensorView& grad, std::size_t group) {
+void Optimizer::add(std::string name, const TensorRef& weight, const TensorRef& grad, std::size_t group) {
   Parts& parts = *parts_;
+  parts.check_not_in_closure("add a parameter");
   const Execution& execution = parts.options.execution;
-  Parts::Entry entry{std::move(name), group, api::Borrowed(weight), api::Borrowed(grad)};
-  naming(entry.name, [&] {
+  Parts::Entry entry{std::move(name), group, api::Borrowed(weight), {}};
+  const TensorView view = entry.weight.view();
+  api::naming(entry.name, [&] {
     if (parts.index.contains(entry.name)) {
       refuse("that name is taken");
     }
     const Group& chosen = parts.group(group);
     Parameter alone;
-    alone.weight = weight;
+    alone.weight = view;
     core::Plan().add(alone, 0, nullptr);  // Before its size is trusted.
+    entry.set_grad(grad);
 
-    const bool narrow = parts.group_options[group].state_bits == 8 && worth_narrowing(weight);
-    entry.counters = api::Owned(std::array{0.0, 1.0}, weight.device, execution);
-    if (const auto dtype = remainder_dtype(weight.dtype, narrow)) {
-      entry.remainder = api::Owned(weight, *dtype, execution);
+    const bool narrow = parts.group_options[group].state_bits == 8 && worth_narrowing(view);
+    entry.counters = api::Owned(std::array{0.0, 1.0}, view.device, execution);
+    if (const auto dtype = remainder_dtype(view.dtype, narrow)) {
+      entry.remainder = api::Owned(view, *dtype, execution);
     }
     const auto states = state_of(chosen.rule);
     for (std::size_t s = 0; s < max_states; ++s) {
       if (states[s].narrowest == rules::Narrowest::unused) {
         continue;
       }
-      const DType dtype = state_dtype(states[s].narrowest, weight.dtype, narrow);
-      entry.values[s] = api::Owned(weight, dtype, execution);
+      const DType dtype = state_dtype(states[s].narrowest, view.dtype, narrow);
+      entry.values[s] = api::Owned(view, dtype, execution);
       if (has_scales(dtype)) {
-        const Blocks blocks = blocks_of(weight);
-        entry.scales[s] = api::Owned(api::vector_of(blocks.rows * blocks.per_row, weight.device),
-                                     DType::float32, execution);
+        const Blocks blocks = blocks_of(view);
+        entry.scales[s] =
+            api::Owned(api::vector_of(blocks.rows * blocks.per_row, view.device), DType::float32, execution);
       }
       if (states[s].initial != 0) {
         fill(entry.values[s], states[s].initial, execution);
       }
     }
     if (look_ahead(chosen) != nullptr) {
-      entry.unshifted = api::Owned(weight, weight.dtype, execution);
+      entry.unshifted = api::Owned(view, view.dtype, execution);
     }
     Parameter whole = entry.parameter(0);
-    whole.grad = grad.present() ? grad : weight;
+    whole.grad = whole.grad.present() ? whole.grad : view;
     core::Plan().add(whole, 0, &chosen);
   });
 
   std::vector<Average::Parts::Entry> averaged;
   for (const Average& average : parts.averages) {
-    averaged.push_back(average.parts_->make_entry(entry.name, weight, entry.remainder.view()));
+    averaged.push_back(average.parts_->make_entry(entry.name, entry.weight, entry.remainder.view()));
   }
   for (std::size_t a = 0; a < averaged.size(); ++a) {
     parts.averages[a].parts_->add(std::move(averaged[a]));
   }
   if (parts.entries.empty()) {
     parts.report =
-        api::Owned(std::array{0.0, std::numeric_limits<double>::quiet_NaN()}, weight.device, execution);
+        api::Owned(std::array{0.0, std::numeric_limits<double>::quiet_NaN()}, view.device, execution);
   }
   parts.index.emplace(entry.name, parts.entries.size());
   parts.entries.push_back(std::move(entry));
   parts.prepared = false;
 }
 
-void Optimizer::set_grad(std::string_view name, const TensorView& grad) {
+void Optimizer::set_grad(std::string_view name, const TensorRef& grad) {
   Parts::Entry& entry = parts_->entry(name);
-  if (grad.present()) {
-    naming(name, [&] {
-      const TensorView weight = entry.weight.view();
-      std::vector<std::int64_t> geometry;
-      core::check_floating(grad, "gradient");
-      static_cast<void>(core::Walk(weight, "weight", core::Walk::Order::logical, geometry)
-                            .operand(grad, "gradient", core::Access::read));
-    });
-  }
-  entry.grad.assign(grad);
+  api::naming(name, [&] { entry.set_grad(grad); });
   parts_->prepared = false;
 }
 
 const Rule& Optimizer::rule(std::size_t group) const { return parts_->group(group).rule; }
 
 void Optimizer::set_rule(const Rule& rule, std::size_t group) {
+  parts_->check_not_in_closure("change a rule");
   parts_->check_rule(rule, group);
   parts_->groups[group].rule = rule;
   parts_->prepared = false;
@@ -278,10 +311,7 @@ Average& Optimizer::follow(const Ema& options) {
 
 void Optimizer::step() {
   Parts& parts = *parts_;
-  if (std::any_of(parts.groups.begin(), parts.groups.end(), look_ahead)) {
-    refuse("look-ahead NAG needs the gradient at a shifted point: pass step() a closure that computes it");
-  }
-  parts.begin_step();
+  parts.begin_step(false);
   parts.finish_step();
 }
 
@@ -296,7 +326,7 @@ void Optimizer::step(const std::function<void()>& closure) {
     }
   };
   using View = const TensorView&;
-  parts.begin_step();
+  parts.begin_step(true);
   for_each_shifted([&](View weight, View unshifted, View, const Nag&) {
     api::assign(parts.engine, unshifted, weight, execution);
   });
@@ -306,13 +336,16 @@ void Optimizer::step(const std::function<void()>& closure) {
           parts.engine.combine(std::array{weight, velocity}, std::array{1.0, -nag.lr * nag.momentum}, weight,
                                execution);
         });
+        parts.in_closure = true;
         closure();
       },
       [&] {
+        parts.in_closure = false;
         for_each_shifted([&](View weight, View unshifted, View, const Nag&) {
           api::assign(parts.engine, weight, unshifted, execution);
         });
       });
+  parts.refresh();  // The closure may have moved a gradient.
   parts.finish_step();
 }
 

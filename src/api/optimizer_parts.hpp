@@ -20,6 +20,7 @@ struct Optimizer::Parts {
     std::array<api::Owned, max_states> scales{};
     api::Owned unshifted{};  ///< Look-ahead NAG's copy of the weights.
 
+    void set_grad(const TensorRef& tensor);
     /// Without its averages.
     [[nodiscard]] Parameter parameter(std::size_t id) const;
   };
@@ -37,6 +38,9 @@ struct Optimizer::Parts {
 
   Engine engine{};
   bool prepared = false;
+  bool in_closure = false;
+  bool looks_ahead = false;            ///< Whether a prepared group does.
+  std::vector<std::size_t> movable{};  ///< The prepared entries that have an Eigen matrix or array.
   Control control{};
   std::vector<Parameter> parameters{};
   std::vector<TensorView> accumulators{};
@@ -48,9 +52,12 @@ struct Optimizer::Parts {
   /// Throws unless a group's rule may become this one.
   void check_rule(const Rule& rule, std::size_t number);
   Average& follow(Average average);
+  void check_not_in_closure(const char* action) const;
   void prepare();
+  /// Prepares unless that is done and no tensor has moved since.
+  void refresh();
   /// Checks that a step may be taken, and sets its rates.
-  void begin_step();
+  void begin_step(bool has_closure);
   void finish_step();
 };
 

@@ -58,14 +58,15 @@ struct Optimizer::Parts::Listing {
   std::vector<api::Record> records;
 
   Listing(Parts& parts, Contents contents) {
+    parts.check_not_in_closure("save or load the optimizer");
     const Execution& execution = parts.options.execution;
     const auto add_number = [&](std::string name, double value, std::size_t counts) {
       records.push_back(
           {std::move(name), &copies.emplace_back(std::array{value}, Device{}, execution), counts});
     };
-    const auto add = [&](std::string name, api::Owned& tensor, std::size_t counts = 0) {
+    const auto add = [&](std::string name, api::Owned& tensor, std::size_t counts, bool transposed = false) {
       if (tensor.present()) {
-        records.push_back({std::move(name), &tensor, counts});
+        records.push_back({std::move(name), &tensor, counts, transposed});
       }
     };
     add_number("steps", static_cast<double>(parts.steps), 1);
@@ -80,11 +81,11 @@ struct Optimizer::Parts::Listing {
       const std::string prefix = message("state/", entry.group, "/", entry.name, "/");
       const auto states = state_of(parts.groups[entry.group].rule);
       add(prefix + "counters", entry.counters, 1);
-      add(prefix + "remainder", entry.remainder);
+      add(prefix + "remainder", entry.remainder, 0, entry.weight.transposed());
       for (std::size_t s = 0; s < max_states; ++s) {
         if (entry.values[s].present()) {
-          add(prefix + states[s].name, entry.values[s]);
-          add(prefix + states[s].name + "_scales", entry.scales[s]);
+          add(prefix + states[s].name, entry.values[s], 0, entry.weight.transposed());
+          add(prefix + states[s].name + "_scales", entry.scales[s], 0);
         }
       }
     }
@@ -93,8 +94,10 @@ struct Optimizer::Parts::Listing {
       parts.averages[a].parts_->list_records(message("averages/", a, "/"), records);
     }
     for (std::size_t i = 0; contents == Contents::state_and_weights && i < parts.entries.size(); ++i) {
-      const TensorView weight = parts.entries[i].weight.view();
-      add("weights/" + parts.entries[i].name, copies.emplace_back(weight, weight.dtype, execution));
+      const Entry& entry = parts.entries[i];
+      const TensorView weight = api::naming(entry.name, [&] { return entry.weight.view(); });
+      add("weights/" + entry.name, copies.emplace_back(weight, weight.dtype, execution), 0,
+          entry.weight.transposed());
       api::assign(parts.engine, copies.back().view(), weight, execution);
     }
   }
@@ -114,7 +117,13 @@ std::vector<double> Optimizer::state(std::string_view name, std::string_view key
       const api::Owned values = entry.values[s].on_cpu(execution);
       const api::Owned scales = entry.scales[s].on_cpu(execution);
       std::vector<double> decoded(values.view().size);
-      recode({values.view(), scales.view()}, {std::span(decoded), {}});
+      TensorView target = std::span(decoded);
+      const auto shape = values.view().shape;
+      const std::array<std::int64_t, 2> by_column{1, shape.empty() ? 0 : shape[0]};
+      if (entry.weight.transposed()) {
+        target = target.with_shape(shape, by_column);
+      }
+      recode({values.view(), scales.view()}, {target, {}});
       return decoded;
     }
   }

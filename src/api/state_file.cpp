@@ -65,7 +65,7 @@ std::string printable(std::string_view text) {
   std::string result;
   for (const char c : text) {
     const auto byte = static_cast<unsigned char>(c);
-    result += byte < 0x20 || byte > 0x7e
+    result += byte < 0x20 || byte > 0x7e || c == '\\'
                   ? message("\\x", std::hex, std::setw(2), std::setfill('0'), int{byte})
                   : std::string(1, c);
   }
@@ -74,7 +74,8 @@ std::string printable(std::string_view text) {
 
 std::string line_of(const Record& record) {
   const TensorView view = record.tensor->view();
-  return message(printable(record.name), " ", view.dtype, " ", core::shape_text(view));
+  return message(printable(record.name), " ", view.dtype, " ", core::shape_text(view),
+                 record.transposed ? " transposed" : "");
 }
 
 class Reader {
@@ -92,14 +93,17 @@ class Reader {
 
   void expect_line(std::string_view expected) {
     if (const std::string found = line(expected.size()); found != expected) {
-      throw std::runtime_error(
-          message("it does not match: it has \"", printable(found), "\" where \"", expected, "\" should be"));
+      const bool weights_differ = (found == end_of_list && expected.starts_with("weights/")) ||
+                                  (expected == end_of_list && found.starts_with("weights/"));
+      throw std::runtime_error(message(
+          "it does not match: it has \"", printable(found), "\" where \"", expected, "\" should be",
+          weights_differ ? ". Load it with the parameters and the Contents that it was saved with" : ""));
     }
   }
 
   void read(std::span<char> bytes) {
     if (!in_.read(bytes.data(), static_cast<std::streamsize>(bytes.size()))) {
-      throw std::runtime_error("it is cut short");
+      throw std::runtime_error(in_.bad() ? std::generic_category().message(errno) : "it is cut short");
     }
     crc_.add({bytes.data(), bytes.size()});
   }
@@ -156,13 +160,16 @@ void write_state_file(const std::filesystem::path& path, std::span<const Record>
 
 std::vector<std::vector<char>> read_state(std::istream& in, std::span<const Record> records) {
   Reader reader(in);
-  const std::string first = reader.line(magic.size());
-  if (!first.starts_with(magic)) {
-    throw std::runtime_error("it is not a Thalweg state file");
+  for (const char expected : magic) {
+    char found = 0;
+    reader.read({&found, 1});
+    if (found != expected) {
+      throw std::runtime_error("it is not a Thalweg state file");
+    }
   }
-  if (first.substr(magic.size()) != version) {
-    throw std::runtime_error(message("its format is version ", printable(first.substr(magic.size())),
-                                     " and this release reads version ", version));
+  if (const std::string found = reader.line(version.size()); found != version) {
+    throw std::runtime_error(
+        message("its format is version ", printable(found), " and this release reads version ", version));
   }
   for (const Record& record : records) {
     reader.expect_line(line_of(record));

@@ -1,6 +1,6 @@
 #pragma once
 
-// The file that optimizers and averages are saved in. docs/formats.md describes it.
+// The file that optimizers and averages are saved in. docs/cpp.md describes it.
 
 #include <filesystem>
 #include <istream>
@@ -14,7 +14,8 @@ namespace thalweg::api {
 struct Record {
   std::string name;
   Owned* tensor;
-  std::size_t counts = 0;  ///< How many of its first entries are float64 counts, to be checked on reading.
+  std::size_t counts = 0;   ///< How many of its first entries are float64 counts, to be checked on reading.
+  bool transposed = false;  ///< See `Borrowed`. Without this a square matrix would load in either order.
 };
 
 void write_state_file(const std::filesystem::path& path, std::span<const Record> records,

@@ -4,6 +4,9 @@
 #include <cstring>
 #include <new>
 
+#include "core/message.hpp"
+#include "core/walk.hpp"
+
 namespace thalweg::api {
 namespace {
 
@@ -21,18 +24,46 @@ void copy(void* to, Device to_device, const void* from, Device from_device, std:
   }
 }
 
+bool same_shape(const TensorView& a, const TensorView& b) {
+  return std::equal(a.shape.begin(), a.shape.end(), b.shape.begin(), b.shape.end());
+}
+
 }  // namespace
 
-void Borrowed::assign(const TensorView& view) {
-  view_ = view;
-  shape_.assign(view.shape.begin(), view.shape.end());
-  strides_.assign(view.strides.begin(), view.strides.end());
+void Borrowed::assign(const TensorRef& tensor, bool transposed) {
+  source_ = tensor;
+  transposed_ = transposed;
+  view_ = tensor.view();
+  shape_.assign(view_.shape.begin(), view_.shape.end());
+  strides_.assign(view_.strides.begin(), view_.strides.end());
+  if (transposed && shape_.size() == 2) {
+    if (strides_.empty()) {
+      strides_ = {shape_[1], 1};
+    }
+    std::reverse(shape_.begin(), shape_.end());
+    std::reverse(strides_.begin(), strides_.end());
+  }
+}
+
+void Borrowed::check_matches(const TensorRef& other, const char* name) const {
+  std::vector<std::int64_t> geometry;
+  const TensorView own = transposed_ ? source_.view() : view();
+  static_cast<void>(core::Walk(own, "weight", core::Walk::Order::logical, geometry)
+                        .operand(other.view(), name, core::Access::read));
 }
 
 TensorView Borrowed::view() const {
   TensorView view = view_;
   view.shape = shape_;
   view.strides = strides_;
+  if (can_move()) {
+    const TensorRef now = source_.current();
+    if (!same_shape(now.view(), source_.view())) {
+      refuse("an Eigen object has been resized from ", core::shape_text(source_.view()), " to ",
+             core::shape_text(now.view()));
+    }
+    view.data = now.view().data;
+  }
   return view;
 }
 

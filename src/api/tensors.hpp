@@ -3,22 +3,34 @@
 // The tensors that the C++ front end holds on to: the caller's, and its own.
 
 #include <cstddef>
+#include <string_view>
 #include <vector>
 
 #include "cuda/memory.hpp"
+#include "thalweg/tensor_ref.hpp"
 
 namespace thalweg::api {
 
-/// A view that keeps its own copy of the shape and the strides.
+/// The caller's tensor, with our own copy of the shape and the strides. A column-major weight, and all that
+/// goes with it, is seen transposed, so that it and its row-major state are both walked flat.
 class Borrowed {
  public:
   Borrowed() = default;
-  explicit Borrowed(const TensorView& view) { assign(view); }
+  explicit Borrowed(const TensorRef& tensor) { assign(tensor, tensor.is_column_major()); }
+  /// A tensor that goes with `weight`.
+  Borrowed(const TensorRef& tensor, const Borrowed& weight) { assign(tensor, weight.transposed_); }
 
-  void assign(const TensorView& view);
+  void assign(const TensorRef& tensor, bool transposed = false);
+  /// Throws if it is an Eigen object that has been resized.
   [[nodiscard]] TensorView view() const;
+  [[nodiscard]] bool transposed() const { return transposed_; }
+  [[nodiscard]] bool can_move() const { return source_.can_move(); }
+  /// Throws unless `other` has its shape and device, and speaks of both as the caller sees them.
+  void check_matches(const TensorRef& other, const char* name) const;
 
  private:
+  TensorRef source_;  ///< Unless it can move, the shape and the strides in it are not ours to read.
+  bool transposed_ = false;
   TensorView view_;
   std::vector<std::int64_t> shape_;
   std::vector<std::int64_t> strides_;
@@ -68,6 +80,16 @@ void use_then_restore(const Use& use, const Restore& restore) {
     throw;
   }
   restore();
+}
+
+/// Calls `action`, and puts a parameter's name in front of any std::invalid_argument that it throws.
+template <class Action>
+decltype(auto) naming(std::string_view name, const Action& action) {
+  try {
+    return action();
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument("parameter \"" + std::string(name) + "\": " + error.what());
+  }
 }
 
 }  // namespace thalweg::api

@@ -1,5 +1,8 @@
 #include "api/whole_file.hpp"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <cerrno>
 #include <fstream>
 #include <random>
@@ -8,6 +11,19 @@
 #include "core/message.hpp"
 
 namespace thalweg::api {
+namespace {
+
+/// Without this, a power cut after the rename could leave an empty file where a good one was.
+bool reaches_the_disk(const std::filesystem::path& path) {
+  const int file = ::open(path.c_str(), O_WRONLY | O_CLOEXEC);
+  if (file < 0) {
+    return false;
+  }
+  const bool synced = ::fsync(file) == 0;
+  return ::close(file) == 0 && synced;
+}
+
+}  // namespace
 
 void write_whole_file(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write) {
   std::filesystem::path partial = path;
@@ -18,7 +34,7 @@ void write_whole_file(const std::filesystem::path& path, const std::function<voi
       write(out);
       out.close();
     }
-    if (!out) {
+    if (!out || !reaches_the_disk(partial)) {
       throw std::system_error(errno, std::generic_category(), message("cannot write ", path));
     }
     std::filesystem::rename(partial, path);
