@@ -69,7 +69,7 @@ class Optimizer {
   void step();
   /// Calls `closure` to fill the gradients, and takes a step. Look-ahead `Nag` needs this form: its weights
   /// are shifted while the closure runs, and are restored even if it throws. The closure may call `set_grad`
-  /// and `set_lr`, but not `add`, `set_rule`, `step`, `save` or `load`.
+  /// and `set_lr`, but not `add`, `add_group`, `set_rule`, `step`, `save` or `load`.
   void step(const std::function<void()>& closure);
 
   /// How often `step` has run, skipped steps included.

@@ -5,4 +5,5 @@
 #include "thalweg/info.hpp"
 #include "thalweg/minimize.hpp"
 #include "thalweg/optimizer.hpp"
+#include "thalweg/plane.hpp"
 #include "thalweg/schedule.hpp"

@@ -139,7 +139,6 @@ void Optimizer::Parts::prepare() {
     refuse("parameter \"", entries[error.index()].name, "\": ", error.what());
   }
   samplings.resize(averages.size());
-  rates.resize(groups.size());
   control = {.device = report.view().device,
              .max_grad_norm = options.max_grad_norm,
              .grad_scale = options.grad_scale,
@@ -172,16 +171,15 @@ void Optimizer::Parts::begin_step(bool has_closure) {
   if (looks_ahead && !has_closure) {
     refuse("look-ahead NAG needs the gradient at a shifted point: pass step() a closure that computes it");
   }
-  for (std::size_t g = 0; g < groups.size(); ++g) {
-    const Schedule& schedule = group_options[g].schedule;
-    rates[g] = schedule ? schedule(steps + 1) : lr_of(groups[g].rule);
-    if (!rules::non_negative.contains(rates[g])) {
-      refuse("the schedule of group ", g, " gives lr ", rates[g], " for step ", steps + 1,
+  for (auto& [g, rate] : rates) {
+    rate = group_options[g].schedule(steps + 1);
+    if (!rules::non_negative.contains(rate)) {
+      refuse("the schedule of group ", g, " gives lr ", rate, " for step ", steps + 1,
              "; it must be in [0, inf)");
     }
   }
-  for (std::size_t g = 0; g < groups.size(); ++g) {
-    lr_of(groups[g].rule) = rates[g];
+  for (const auto& [g, rate] : rates) {
+    lr_of(groups[g].rule) = rate;
   }
 }
 
@@ -203,11 +201,15 @@ Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
 
 std::size_t Optimizer::add_group(const Rule& rule, GroupOptions options) {
+  parts_->check_not_in_closure("add a group");
   validate(rule);
   options.state_bits = options.state_bits.value_or(parts_->options.state_bits);
   check_state_bits(*options.state_bits);
   const Group group{rule, options.lr};
   check_live_lr(group, options.schedule);
+  if (options.schedule) {
+    parts_->rates.emplace_back(parts_->groups.size(), 0);
+  }
   parts_->groups.push_back(group);
   parts_->group_options.push_back(std::move(options));
   parts_->prepared = false;

@@ -45,7 +45,8 @@ struct Optimizer::Parts {
   std::vector<Parameter> parameters{};
   std::vector<TensorView> accumulators{};
   std::vector<Sampling> samplings{};
-  std::vector<double> rates{};
+  /// Each group that has a schedule, and its next rate.
+  std::vector<std::pair<std::size_t, double>> rates{};
 
   [[nodiscard]] Entry& entry(std::string_view name);
   [[nodiscard]] Group& group(std::size_t number);
