@@ -1,0 +1,20 @@
+# A project that uses Thalweg. .ci/consumers builds a copy of it outside the checkout, in each of the three ways.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES CXX)
+
+if(FROM_FOLDER)
+  add_subdirectory(${FROM_FOLDER} thalweg)
+elseif(FROM_GIT)
+  include(FetchContent)
+  FetchContent_Declare(thalweg GIT_REPOSITORY ${FROM_GIT} GIT_TAG ${COMMIT})
+  FetchContent_MakeAvailable(thalweg)
+else()
+  find_package(thalweg 0.1 REQUIRED)
+endif()
+if(TARGET thalweg_tests OR DEFINED Python_EXECUTABLE)
+  message(FATAL_ERROR "Thalweg has brought its tests or Python along")
+endif()
+
+add_executable(consumer main.cpp)
+target_link_libraries(consumer PRIVATE thalweg::thalweg)
+target_compile_options(consumer PRIVATE -Wall -Wextra -Wpedantic -Werror)
