@@ -47,6 +47,8 @@ class Checkpoint:
     """Where in a nested file the weights were found."""
     folder: Path | None = None
     """The Hugging Face folder, if it is one."""
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The notes in a safetensors file's header."""
 
     @property
     def ties(self) -> list[tuple[str, ...]]:

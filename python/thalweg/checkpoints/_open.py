@@ -6,25 +6,11 @@ import os
 from pathlib import Path, PurePosixPath
 
 from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
+from thalweg.checkpoints._folder import INDEX_SUFFIX, weights_file
 from thalweg.checkpoints._names import with_plain_names
 from thalweg.checkpoints._safetensors import read_safetensors
 from thalweg.checkpoints._torch_file import read_torch_file
 
-INDEX_SUFFIX = ".index.json"
-
-# In the order in which `from_pretrained` prefers them: transformers, diffusers, PEFT.
-WEIGHT_FILES = tuple(
-    f"{name}{suffix}"
-    for name in (
-        "model.safetensors",
-        "pytorch_model.bin",
-        "diffusion_pytorch_model.safetensors",
-        "diffusion_pytorch_model.bin",
-        "adapter_model.safetensors",
-        "adapter_model.bin",
-    )
-    for suffix in ("", INDEX_SUFFIX)
-)
 _MAX_INDEX_BYTES = 100_000_000  # The format's own limit on a header.
 
 
@@ -47,17 +33,6 @@ def open_checkpoint(path: str | os.PathLike[str], key: str | None = None) -> Che
     return with_plain_names(dataclasses.replace(checkpoint, label=str(given), folder=folder))
 
 
-def weights_file(folder: Path) -> Path:
-    """The file in a Hugging Face folder that holds or lists the weights."""
-    for name in WEIGHT_FILES:
-        if os.path.lexists(folder / name):
-            return folder / name
-    raise CheckpointError(
-        f"{folder}: is a folder with no model.safetensors, pytorch_model.bin or index of shards; "
-        "name the checkpoint files themselves"
-    )
-
-
 def _read_file(path: Path, key: str | None) -> Checkpoint:
     """Go by the first bytes, since `.bin` and `.ckpt` are used for either format."""
     if path.exists() and not path.is_file():
@@ -70,8 +45,15 @@ def _read_file(path: Path, key: str | None) -> Checkpoint:
         raise CheckpointError(f"{path}: is a Git LFS pointer, not the weights; run `git lfs pull`")
     if head[8:9] == b"{":
         return read_safetensors(path)
-    if head.startswith((b"PK\x03\x04", b"\x80")):
-        return read_torch_file(path, key, zipped=head.startswith(b"PK"))
+    if head.startswith(b"PK\x03\x04"):
+        if path.suffix == ".safetensors":  # `torch.load` goes by this suffix.
+            raise CheckpointError(f"{path}: was written by torch.save, despite its name; rename it to .pt")
+        return read_torch_file(path, key)
+    if head.startswith(b"\x80"):
+        raise CheckpointError(
+            f"{path}: is a bare pickle, as PyTorch wrote before 1.6, which cannot be read safely; "
+            "if you trust it, load it and save it again with torch.save"
+        )
     raise CheckpointError(f"{path}: is neither a safetensors file nor one written by torch.save")
 
 

@@ -1,4 +1,4 @@
-"""safetensors files, read by byte range.
+"""safetensors files, read and written by byte range.
 
 The format's own library checks the header. It cannot stream: its slices either read the whole tensor or stay
 resident in a mapping, and it writes only from memory.
@@ -6,9 +6,12 @@ resident in a mapping, and it writes only from memory.
 
 import dataclasses
 import json
+import math
 import os
 import struct
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
@@ -91,4 +94,34 @@ def read_safetensors(path: Path) -> Checkpoint:
         for name, kept in metadata.items()
         if kept in entries and name not in entries and name != "format"
     }
-    return Checkpoint(label, entries | implied, implied=frozenset(implied))
+    notes = {name: text for name, text in metadata.items() if name not in implied}
+    return Checkpoint(label, entries | implied, implied=frozenset(implied), metadata=notes)
+
+
+class Writer:
+    """Creates a file with its header. The values then come in any order, and from any thread."""
+
+    def __init__(
+        self,
+        path: Path,
+        tensors: Mapping[str, tuple[torch.dtype, tuple[int, ...]]],
+        metadata: Mapping[str, str],
+    ) -> None:
+        codes = {dtype: code for code, dtype in DTYPES.items()}
+        header: dict[str, Any] = {"__metadata__": dict(metadata)}
+        end = 0
+        # Widest first, after a padded header, so that every tensor is aligned.
+        for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
+            begin, end = end, end + math.prod(shape) * dtype.itemsize
+            header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": (begin, end)}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        path.write_bytes(_LENGTH.pack(len(text)) + text)
+        self._path = path
+        self._offsets = {name: _LENGTH.size + len(text) + header[name]["data_offsets"][0] for name in tensors}
+
+    def write(self, name: str, start: int, values: Tensor) -> None:
+        """Store a tensor's elements from `start` on. `values` is flat, contiguous and of its dtype."""
+        with self._path.open("r+b") as file:
+            file.seek(self._offsets[name] + start * values.itemsize)
+            file.write(_bytes_of(values))

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import re
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +16,9 @@ from thalweg.checkpoints._names import with_plain_names
 
 _TOP = "."
 _MAX_DEPTH = 4
-_TRAINING_STATE = ("optim", "scheduler", "scaler", "rng", "callbacks", "loops", "hyper_param", "_extra_state")
+_TRAINING_STATE = re.compile(
+    r"(?<![a-z])(optim|optimi[sz]er|scheduler|scaler|loop|hyper_parameter|hparam|extra_state)s?(?![a-z])"
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -61,6 +65,11 @@ def read_state(state: object, label: str, key: str | None) -> Checkpoint:
         entry = _TensorEntry(label, tensor.dtype, tuple(tensor.shape), tensor.detach())
         entries[name] = distinct.setdefault(_identity(tensor) if tensor.numel() else name, entry)
     ignored = tuple(str(name) for name in weights if name not in tensors)
+    for name in ignored:
+        if "." in name and not name.endswith("._extra_state"):
+            raise CheckpointError(
+                f"{label}: {name!r} is not a plain tensor; quantised or packed weights cannot be read"
+            )
     return Checkpoint(label, entries, ignored=ignored, key=None if key == _TOP else key)
 
 
@@ -84,10 +93,10 @@ def _fault(tensor: Tensor) -> str | None:
 def _find_weights(state: object, label: str, key: str | None) -> tuple[str, Mapping[str, Any]]:
     if not isinstance(state, Mapping):
         raise CheckpointError(f"{label}: holds a {type(state).__name__}, not a state dict")
-    found = dict(_tensor_dicts(state, _TOP, 0))
+    found = dict(_tensor_dicts(state))
     if key in found:
         return key, found[key]
-    likely = [path for path in found if not _is_training_state(path)]
+    likely = [path for path in found if not _TRAINING_STATE.search(path.lower())]
     if len(likely) > 1:
         likely = [path for path in likely if _could_be_weights(found[path], loose=path == _TOP)] or likely
     choices = ", ".join(map(repr, likely))
@@ -102,20 +111,20 @@ def _find_weights(state: object, label: str, key: str | None) -> tuple[str, Mapp
     return likely[0], found[likely[0]]
 
 
-def _tensor_dicts(state: Mapping[Any, Any], path: str, depth: int) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _tensor_dicts(top: Mapping[Any, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Every dict of named tensors outside an optimizer's state, with the keys that lead to it."""
-    if "param_groups" in state:
-        return
-    names = [name for name, value in state.items() if isinstance(value, Tensor)]
-    if names and all(isinstance(name, str) for name in names):
-        yield path, state
-    for name, value in state.items():
-        if isinstance(value, Mapping) and depth < _MAX_DEPTH:
-            yield from _tensor_dicts(value, f"{path}/{name}" if depth else str(name), depth + 1)
-
-
-def _is_training_state(path: str) -> bool:
-    return any(word in path.lower() for word in _TRAINING_STATE)
+    queue: deque[tuple[tuple[str, ...], Mapping[Any, Any]]] = deque([((), top)])
+    seen = set()  # A pickle may hold one dict in many places, or in itself.
+    while queue:
+        keys, state = queue.popleft()
+        if "param_groups" in state:
+            continue
+        names = [name for name, value in state.items() if isinstance(value, Tensor)]
+        if names and all(isinstance(name, str) for name in names):
+            yield "/".join(keys) or _TOP, state
+        if id(state) not in seen and len(keys) < _MAX_DEPTH:
+            seen.add(id(state))
+            queue += [((*keys, str(k)), value) for k, value in state.items() if isinstance(value, Mapping)]
 
 
 def _could_be_weights(state: Mapping[str, Any], *, loose: bool) -> bool:

@@ -3,9 +3,13 @@
 import typer
 
 from thalweg.cli._errors import one_line_errors
+from thalweg.cli.average import average
 from thalweg.cli.info import info
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Without rich's boxes a usage error is one line too, and brackets in help are text.
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 @app.callback()
@@ -13,7 +17,7 @@ def _thalweg() -> None:
     """Average checkpoints, and draw the loss over the plane through three of them."""
 
 
-for _command in (info,):
+for _command in (average, info):
     app.command()(one_line_errors(_command))
 
 

@@ -1,0 +1,183 @@
+"""Combining stored tensors piece by piece, in memory that depends on neither their size nor their number."""
+
+import collections
+import dataclasses
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, reduce
+
+import torch
+from torch import Tensor
+
+from thalweg._linear import Linear
+from thalweg.checkpoints._checkpoint import CheckpointError, Entry
+
+PIECE = 1 << 19  # Elements. Long enough to hide Python's overhead, and near the size of a core's cache.
+_GROUP = 4  # Inputs held at once. More are added to a float64 sum, which gives the same bits.
+_MAX_THREADS = 4
+_WIDEST = 8  # Bytes of an element that safetensors can hold.
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One tensor, in every checkpoint."""
+
+    name: str
+    entries: tuple[Entry, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entries[0].shape
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {entry.dtype for entry in self.entries}
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The result's: the narrowest that holds every input's."""
+        return reduce(torch.promote_types, self.dtypes) if self.averaged else self.entries[-1].dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def averaged(self) -> bool:
+        return all((d.is_floating_point or d.is_complex) and d.itemsize > 1 for d in self.dtypes)
+
+    @property
+    def quantised(self) -> bool:
+        """Whether it holds codes that mean nothing without their scales, unlike a counter or a mask."""
+        if self.averaged or torch.bool in self.dtypes:
+            return False
+        last = self.name.rpartition(".")[2]
+        named = "weight" in last or last.endswith(("qzeros", "blocks", "W_q"))
+        return (named and len(self.shape) > 0) or any(dtype.is_floating_point for dtype in self.dtypes)
+
+
+Write = Callable[[str, int, Tensor], None]
+
+
+def combine_columns(
+    columns: Sequence[Column], coefficients: Sequence[float], write: Write, advance: Callable[[float], None]
+) -> None:
+    """Call `write(name, start, values)` for every piece, from several threads, and `advance(bytes)` after."""
+    local = threading.local()
+
+    def start_thread() -> None:
+        torch.set_num_threads(1)  # Each has a piece of its own, so that reading and writing overlap too.
+        local.worker = _Worker(coefficients)
+
+    def work(column: Column, start: int, count: int) -> int:
+        values: Tensor = local.worker.piece(column, start, count)
+        write(column.name, start, values)
+        return values.nbytes
+
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(min(threads, _MAX_THREADS), initializer=start_thread)
+    pending: collections.deque[Future[int]] = collections.deque()
+    try:
+        for piece in _pieces(columns):
+            pending.append(pool.submit(work, *piece))
+            if len(pending) > 4 * _MAX_THREADS:
+                advance(pending.popleft().result())
+        for future in pending:
+            advance(future.result())
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # The count that was set last is the one that new threads get.
+
+
+def _pieces(columns: Sequence[Column]) -> Iterator[tuple[Column, int, int]]:
+    for column in columns:
+        numel = math.prod(column.shape)
+        for start in range(0, numel, PIECE):
+            yield column, start, min(PIECE, numel - start)
+
+
+class _Buffer:
+    def __init__(self, itemsize: int = _WIDEST) -> None:
+        self._bytes = torch.empty(PIECE * itemsize, dtype=torch.uint8, device="cpu")
+        self._view = self._bytes
+
+    def view(self, dtype: torch.dtype, count: int) -> Tensor:
+        if self._view.dtype != dtype or self._view.numel() != count:  # Most pieces are like the one before.
+            self._view = self._bytes[: count * dtype.itemsize].view(dtype)
+        return self._view
+
+    def read(self, entry: Entry, start: int, count: int) -> Tensor:
+        values = self.view(entry.dtype, count)
+        entry.read_into(start, values)
+        return values
+
+
+class _Worker:
+    """One thread's buffers. A piece that it returns lasts until it is asked for the next."""
+
+    def __init__(self, coefficients: Sequence[float]) -> None:
+        self._coefficients = list(coefficients)
+        self._linear = Linear()
+        self._inputs = [_Buffer() for _ in range(_GROUP)]
+        self._sum = _Buffer(torch.complex128.itemsize)
+        self._out = _Buffer()
+
+    def piece(self, column: Column, start: int, count: int) -> Tensor:
+        if not column.averaged:
+            return self._copy(column, start, count)
+        out = self._combine(column, start, count)
+        if not all(map(math.isfinite, torch.aminmax(_real(out)))):
+            self._settle_non_finite(column, start, out)
+        return out
+
+    def _copy(self, column: Column, start: int, count: int) -> Tensor:
+        *earlier, last = column.entries
+        out = self._out.read(last, start, count)
+        for entry in earlier if column.quantised else ():
+            values = self._inputs[0].read(entry, start, count)
+            if entry.dtype != last.dtype or not torch.equal(values.view(torch.uint8), out.view(torch.uint8)):
+                raise CheckpointError(
+                    f"{entry.source}: tensor {column.name!r} ({entry.dtype}) differs from that in "
+                    f"{last.source} ({last.dtype}), and quantised weights cannot be averaged; "
+                    "use the checkpoints from before quantisation"
+                )
+        return out
+
+    def _combine(self, column: Column, start: int, count: int) -> Tensor:
+        dtype = column.dtype
+        carried: list[Tensor] = []
+        for first in range(0, len(column.entries), _GROUP):
+            group = slice(first, first + _GROUP)
+            entries = zip(self._inputs, column.entries[group], strict=False)
+            inputs = [buffer.read(entry, start, count) for buffer, entry in entries]
+            if group.stop >= len(column.entries):
+                out = self._out.view(dtype, count)
+            else:
+                out = self._sum.view(torch.promote_types(dtype, torch.float64), count)
+            self._linear.combine(carried + inputs, [1.0] * len(carried) + self._coefficients[group], out)
+            carried = [out]
+        return carried[0]
+
+    def _settle_non_finite(self, column: Column, start: int, out: Tensor) -> None:
+        """Keep infinities on which all inputs agree, as in an attention mask. Otherwise name the cause."""
+        result = _real(out)
+        odd = ~result.isfinite()
+        first = None
+        for entry in column.entries:
+            values = _real(self._inputs[0].read(entry, start, len(out)))[odd].double()
+            first = values if first is None else first
+            if values.isnan().any():
+                raise CheckpointError(f"{entry.source}: tensor {column.name!r} holds a NaN")
+            for these, those, owner in ((values, first, entry), (first, values, column.entries[0])):
+                if (these.isinf() & (these != those)).any():
+                    raise CheckpointError(f"{owner.source}: tensor {column.name!r} holds an infinity")
+        assert first is not None
+        if not first.isinf().all():
+            raise CheckpointError(f"with these coefficients, tensor {column.name!r} overflows {out.dtype}")
+        result[odd] = first.to(result.dtype)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

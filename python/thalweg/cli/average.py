@@ -1,0 +1,92 @@
+"""`thalweg average`."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from thalweg.checkpoints._average import AverageSummary, write_average
+from thalweg.checkpoints._recipe import Recipe, make_recipe
+from thalweg.cli._errors import printable
+
+
+def average(
+    inputs: Annotated[
+        list[Path], typer.Argument(help="safetensors files, torch.save files and Hugging Face folders.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A .safetensors file, or a folder for from_pretrained.")
+    ],
+    weights: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="A number of any sign for each input.")
+    ] = None,
+    normalize: Annotated[bool, typer.Option(help="Divide the weights by their sum.")] = True,
+    ema: Annotated[
+        float | None, typer.Option(metavar="DECAY", help="Take an exponential moving average.")
+    ] = None,
+    last: Annotated[int | None, typer.Option(metavar="K", help="Use only the K newest inputs.")] = None,
+    keep_order: Annotated[
+        bool, typer.Option("--keep-order", help="The inputs are listed oldest first: do not sort by name.")
+    ] = False,
+    key: Annotated[
+        str | None, typer.Option(help="Where in a nested file the weights are, such as ema or model/student.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Leave out tensors with such names. May be repeated."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors.")] = False,
+) -> None:
+    """Average checkpoints of one model, of any size, into a safetensors file or a Hugging Face folder."""
+    numbers = None if weights is None else _parse_weights(weights)
+    recipe = make_recipe(
+        inputs, weights=numbers, normalize=normalize, ema=ema, last=last, keep_order=keep_order
+    )
+    _say(_describe_recipe(recipe, weighted=weights is not None), quiet=quiet)
+    summary = write_average(recipe, output, key=key, exclude=exclude or (), force=force, progress=not quiet)
+    _say(_describe_summary(summary), quiet=quiet)
+
+
+def _parse_weights(text: str) -> list[float]:
+    try:
+        return [float(part) for part in (text.split(",") if "," in text else text.split())]
+    except ValueError:
+        raise ValueError(f"--weights takes numbers with commas between, as in 2,1,1; got {text!r}") from None
+
+
+def _say(lines: Sequence[str], *, quiet: bool) -> None:
+    for line in () if quiet else lines:
+        print(printable(line), flush=True)
+
+
+def _describe_recipe(recipe: Recipe, *, weighted: bool) -> list[str]:
+    lines = [f"{c:>12.6g}  {path}" for c, path in zip(recipe.coefficients, recipe.inputs, strict=True)]
+    if recipe.divisor is not None and not math.isclose(recipe.divisor, 1):
+        lines.append(f"The weights were normalised: divided by their sum, {recipe.divisor:.10g}.")
+    elif weighted:
+        total = math.fsum(recipe.coefficients)
+        lines.append(f"The weights are used as given, not normalised: they sum to {total:.10g}.")
+    return lines
+
+
+def _describe_summary(summary: AverageSummary) -> list[str]:
+    count = len(summary.averaged)
+    lines = [f"Wrote {summary.output}: {count:,} {'tensor' if count == 1 else 'tensors'} averaged."]
+    for label, names in (
+        (f"Not averaged, but copied from {summary.inputs[-1]}", summary.copied),
+        ("Widened, since the inputs' dtypes differ", summary.promoted),
+        ("Left out, since they are not tensors", summary.ignored),
+        ("Not copied from the input folder", summary.left_out),
+    ):
+        if names:
+            more = f" and {len(names) - 4:,} more" if len(names) > 4 else ""
+            lines.append(f"{label}: {', '.join(names[:4])}{more}.")
+    if summary.stale_batch_norm:
+        lines.append(
+            "The batch-norm statistics need recomputing: load the average, and run "
+            "thalweg.update_bn(loader, model)."
+        )
+    return lines
