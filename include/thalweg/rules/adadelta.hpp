@@ -27,7 +27,8 @@ struct Adadelta {
 
   [[nodiscard]] static constexpr std::array<rules::State, 2> state() {
     using enum rules::Narrowest;
-    return {{{"square_avg", positive8}, {"acc_delta", positive8}}};
+    // Under a steady gradient D is a sum in which E's noise compounds: 8 bits left the path 16% off.
+    return {{{"square_avg", bits16}, {"acc_delta", bits16}}};
   }
 
   template <class T>
