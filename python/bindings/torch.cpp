@@ -21,7 +21,7 @@ struct ExchangeTable {
 /// What is looked up once in PyTorch. It is never freed.
 struct Torch {
   const ExchangeTable* table;
-  nb::handle is_neg, is_conj, get_num_threads, kind_of;
+  nb::handle is_neg, is_conj, storage_offset, get_num_threads, kind_of;
 };
 
 Torch load_torch() {
@@ -36,7 +36,10 @@ Torch load_torch() {
     throw std::runtime_error("Thalweg needs PyTorch 2.10 or later, for version 1 of DLPack's exchange table");
   }
   const auto keep = [](nb::object object) { return object.release(); };
-  return {table, keep(tensor.attr("is_neg")), keep(tensor.attr("is_conj")),
+  return {table,
+          keep(tensor.attr("is_neg")),
+          keep(tensor.attr("is_conj")),
+          keep(tensor.attr("storage_offset")),
           keep(module.attr("get_num_threads")),
           keep(nb::module_::import_("thalweg._tensors").attr("kind_of"))};
 }
@@ -66,6 +69,16 @@ std::optional<DType> dtype_from(nb::dlpack::dtype dtype) {
     }
   }
   return std::nullopt;
+}
+
+/// Null if the storage was freed. A view into such storage reports its offset as an address, so a low address
+/// is compared with that.
+void* address_of(nb::handle tensor, const nb::dlpack::dltensor& found) {
+  const auto address = reinterpret_cast<std::uintptr_t>(found.data);
+  const bool freed = address == 0 || (address >> 40 == 0 &&
+                                      address == nb::cast<std::uintptr_t>(torch().storage_offset(tensor)) *
+                                                     (found.dtype.bits / 8));
+  return freed ? nullptr : static_cast<char*>(found.data) + found.byte_offset;
 }
 
 }  // namespace
@@ -136,7 +149,7 @@ std::optional<Viewed> Viewer::try_view(nb::handle tensor) {
     strides = pairs_strides;
   }
   result.view = result.view.with_shape(shape, strides);
-  result.view.data = found.data != nullptr ? static_cast<char*>(found.data) + found.byte_offset : nullptr;
+  result.view.data = address_of(tensor, found);
   result.view.dtype = *dtype;
   result.view.device = cuda ? Device::cuda(found.device.device_id) : Device{};
   return result;

@@ -27,7 +27,7 @@ class GlobalNorm:
             raise ValueError(
                 f"grad_norm_group is {group!r}; it must be None, 'local' or a group that has this rank"
             )
-        self._group = group
+        self.group = group
         self._meshes: list[Any] = []
         self._mesh_groups: list[dist.ProcessGroup] = []
         self._shards: dict[int, tuple[Any, int, int, bool]] = {}
@@ -35,11 +35,11 @@ class GlobalNorm:
         self._agreed = group is not None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GlobalNorm":
-        return GlobalNorm(self._group)
+        return GlobalNorm(self.group)
 
     def __reduce__(self) -> tuple[type["GlobalNorm"], tuple[NormGroup]]:
         # A process group cannot be pickled. Without it, the next step asks for one if it is needed.
-        return GlobalNorm, ("local" if self._group == "local" else None,)
+        return GlobalNorm, ("local" if self.group == "local" else None,)
 
     def shard(self, param: Any, grad: Any) -> tuple[Tensor, int, int, bool]:
         """See `_Host.shard` in _core.pyi."""
@@ -77,7 +77,7 @@ class GlobalNorm:
         """Return room for the parts and the call that reduces them, or Nones if this process has it all."""
         if not (dist.is_available() and dist.is_initialized()):
             return None, None
-        if self._agreed and not self._meshes and not isinstance(self._group, dist.ProcessGroup):
+        if self._agreed and not self._meshes and not isinstance(self.group, dist.ProcessGroup):
             return None, None
         for mesh in self._meshes[len(self._mesh_groups) :]:
             self._mesh_groups.append(self._group_of(mesh))
@@ -86,8 +86,8 @@ class GlobalNorm:
         return self._parts, functools.partial(self._exchange, self._parts)
 
     def _group_of(self, mesh: Any) -> dist.ProcessGroup:
-        if isinstance(self._group, dist.ProcessGroup):
-            shared = set(mesh.mesh.flatten().tolist()) & set(dist.get_process_group_ranks(self._group))
+        if isinstance(self.group, dist.ProcessGroup):
+            shared = set(mesh.mesh.flatten().tolist()) & set(dist.get_process_group_ranks(self.group))
             if len(shared) > 1:
                 raise ValueError(
                     f"grad_norm_group and a DTensor's mesh both hold ranks {sorted(shared)}, which would "
@@ -98,9 +98,9 @@ class GlobalNorm:
     def _exchange(self, parts: Tensor) -> None:
         for index, group in enumerate(self._mesh_groups, 1):
             dist.all_reduce(parts[index], group=group)
-        if isinstance(self._group, dist.ProcessGroup):
+        if isinstance(self.group, dist.ProcessGroup):
             total = parts.sum()  # The ranks of that group may have different meshes.
-            dist.all_reduce(total, group=self._group)
+            dist.all_reduce(total, group=self.group)
             parts.zero_()[0] = total
         if not self._agreed:
             self._agreed = _ranks_agree(math.sqrt(parts.sum().item()))

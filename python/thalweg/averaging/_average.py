@@ -221,7 +221,9 @@ class Average:
     def _before_step(self) -> Sampling | None:
         """This average's part in the step that a Thalweg optimizer is about to take."""
         assert self._optimizer is not None
-        return None if _follow.is_dummy_step(self._optimizer) else self._plan(forced=False)
+        if _follow.may_be_dummy_step(self._optimizer) and not _follow.has_gradient(self._optimizer):
+            return None
+        return self._plan(forced=False)
 
     @not_compiled
     def _sample(self, *, forced: bool, skipped: Tensor | None = None) -> None:

@@ -28,15 +28,16 @@ def real_optimizer(optimizer: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
-def is_dummy_step(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether this is the step with which torch.distributed.checkpoint creates state, and not training.
+def may_be_dummy_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether this could be the step with which torch.distributed.checkpoint creates state."""
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return not optimizer.state and all(not getattr(lr, "is_cuda", False) and lr == 0 for lr in rates)
 
-    A warm-up may start at lr = 0 too, but not with gradients that are all zero.
-    """
-    groups = optimizer.param_groups
-    if optimizer.state or any(getattr(g.get("lr"), "is_cuda", False) or g.get("lr") != 0 for g in groups):
-        return False
-    return not any(p.grad is not None and local(p.grad).any() for group in groups for p in group["params"])
+
+def has_gradient(optimizer: torch.optim.Optimizer) -> bool:
+    """A warm-up may start at lr = 0 too, but not with gradients that are all zero."""
+    grads = (param.grad for group in optimizer.param_groups for param in group["params"])
+    return any(grad is not None and local(grad).any() for grad in grads)
 
 
 def follow(average: "Average", optimizer: torch.optim.Optimizer) -> Callable[[], object]:
@@ -53,7 +54,7 @@ class _Hooks:
 
     def __init__(self, average: "Average", optimizer: torch.optim.Optimizer) -> None:
         self._average = average
-        self._pending = False
+        self._pending = self._may_be_dummy = False
         self._skipped_before: Tensor | None = None
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
@@ -67,7 +68,8 @@ class _Hooks:
     @not_compiled
     def _before(self, optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
         self._average._check_not_applied("step the optimizer")
-        self._pending = not is_dummy_step(optimizer)
+        self._pending = True
+        self._may_be_dummy = may_be_dummy_step(optimizer)
         self._skipped_before = _skipped_steps(optimizer)
 
     @not_compiled
@@ -76,6 +78,8 @@ class _Hooks:
         if not self._pending:
             return
         self._pending = False
+        if self._may_be_dummy and not has_gradient(optimizer):  # Only now has a closure made the gradients.
+            return
         skipped = getattr(optimizer, "found_inf", None)  # GradScaler sets this on fused optimizers.
         if self._skipped_before is not None and (now := _skipped_steps(optimizer)) is not None:
             skipped = now - self._skipped_before.to(now.device)

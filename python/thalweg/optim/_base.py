@@ -80,6 +80,12 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             _core.check_group(self._rule, self.defaults | param_group)
+            if param_group.get("grad_norm_group") is not None:
+                if param_group["grad_norm_group"] != self._norm.group:
+                    raise ValueError("grad_norm_group is an option of the whole optimizer, not of one group")
+                # ZeroRedundancyOptimizer copies its arguments into each group, and back again from ours. A
+                # process group left there would keep its state from being saved.
+                param_group["grad_norm_group"] = None
         super().add_param_group(param_group)
 
     @overload

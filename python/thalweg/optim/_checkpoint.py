@@ -3,9 +3,11 @@
 import copy
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from thalweg import _core
+from thalweg._tensors import is_sharded
 from thalweg.optim import _state
 
 if TYPE_CHECKING:
@@ -31,19 +33,23 @@ def _params(
 
 
 def export(optimizer: "Optimizer", state_dict: StateDict) -> None:
-    """Finish a state dict in place. Counts go to the CPU, where all of PyTorch's paths can take them."""
+    """Finish a state dict in place."""
     state = state_dict["state"]
     for key, (index, _) in _params(optimizer.param_groups, state_dict["param_groups"]).items():
         if entry := state.get(key):
-            state[key] = {name: _on_cpu(value) if name == "step" else value for name, value in entry.items()}
+            state[key] = {name: _exported(name, value) for name, value in entry.items()}
             # PyTorch would take the zero buffer that a skipped first step leaves for one in use, and dampen.
             if optimizer.param_groups[index].get("dampening") and state[key].get("step") == 0:
                 del state[key]
     state_dict["param_groups"][0]["skipped_steps"] = int(optimizer.skipped_steps)
 
 
-def _on_cpu(value: Any) -> Any:
-    return value.cpu() if isinstance(value, Tensor) else value
+def _exported(name: str, value: Any) -> Any:
+    if name == "step" and isinstance(value, Tensor):
+        return value.cpu()  # There, all of PyTorch's paths can take it.
+    if name == "remainder" and value.dtype == torch.int16 and is_sharded(value):
+        return value.int()  # Neither gloo nor NCCL can gather int16 into a full state dict.
+    return value
 
 
 def to_stock(optimizer: "Optimizer", state_dict: StateDict) -> StateDict:

@@ -186,6 +186,8 @@ def _remainder(old: Any, dtype: torch.dtype, param: Tensor) -> Tensor:
     if old is None or (isinstance(old, Tensor) and old.is_floating_point()):
         return _zeros(param, dtype)  # PyTorch's load_state_dict has cast it, and has trained on without it.
     old = _checked("remainder", old, param.shape, param).to(param.device)
+    if old.dtype == torch.int32:
+        old = old.to(torch.int16)  # As a sharded one is exported.
     if old.dtype == dtype:
         return old  # type: ignore[no-any-return]
     if (old.dtype, dtype) == (torch.int8, torch.int16):
