@@ -1,0 +1,84 @@
+#include <gmock/gmock.h>
+
+#include "trial.hpp"
+
+namespace thalweg::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using Doubles = std::vector<double>;
+
+THALWEG_ON_DEVICES(LinearKernels);
+
+TEST_P(LinearKernels, CombineMixedDtypesWithOneRounding) {
+  constexpr std::size_t size = 70'003;
+  const Tensor a(normal<double>(size, 1), DType::float32, device(), 1);
+  const Tensor b(normal<double>(size, 2), DType::bfloat16, device());
+  const Tensor c(normal<double>(size, 3), DType::float64, device());
+  const std::array inputs{a.get(), b.get(), c.get()};
+  Doubles exact(size);
+  for (std::size_t i = 0; i < size; ++i) {
+    const volatile double first = 0.3 * inputs[0][i];  // Volatile, so that no compiler fuses the sums.
+    exact[i] = first - 2 * inputs[1][i] + inputs[2][i];
+  }
+  for (const DType dtype : {DType::float64, DType::float32, DType::bfloat16, DType::float16}) {
+    const Tensor out(Doubles(size, NAN), dtype, device(), 3);
+    Engine().combine(std::array{a.view(), b.view(), c.view()}, std::array{0.3, -2.0, 1.0}, out.view());
+    EXPECT_TRUE(same_bits(out.get(), Tensor(exact, dtype, {}).get())) << name_of(dtype);
+  }
+}
+
+TEST_P(LinearKernels, KeepIdenticalInputsBitForBit) {
+  const Doubles values{-0.0, 1e-40, 0.3, -7e37, INFINITY};
+  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    const Tensor x(values, dtype, device());
+    const Doubles before = x.get();
+    Engine().combine(std::array{x.view(), x.view(), x.view()}, Doubles(3, 1.0 / 3), x.view());
+    EXPECT_TRUE(same_bits(x.get(), before));
+    EXPECT_NE(before[1], 0);
+  }
+}
+
+TEST_P(LinearKernels, GramSubtractsFirstAndAdds) {
+  constexpr std::size_t size = 70'003;
+  std::deque<Tensor> points;
+  for (unsigned seed = 0; seed < 4; ++seed) {
+    Doubles values = normal<double>(size, seed, 1e-3);
+    for (double& value : values) {
+      value += 1000;
+    }
+    points.emplace_back(values, seed == 2 ? DType::float64 : DType::float32, device(), seed);
+  }
+  const auto sums = array(Doubles(9, 1));
+  Engine().gram(points[0].view(), std::array{points[1].view(), points[2].view(), points[3].view()},
+                sums.view());
+  const std::array values{points[0].get(), points[1].get(), points[2].get(), points[3].get()};
+  for (std::size_t entry = 0; entry < 9; ++entry) {
+    long double expected = 1;
+    for (std::size_t i = 0; i < size; ++i) {
+      expected += (values[1 + entry / 3][i] - values[0][i]) * (values[1 + entry % 3][i] - values[0][i]);
+    }
+    EXPECT_NEAR(sums.get()[entry], static_cast<double>(expected), 1e-13);
+  }
+}
+
+TEST(LinearArguments, AreChecked) {
+  std::vector<float> x{1, 2, 3};
+  Doubles sums(1);
+  Engine engine;
+  const TensorView all = std::span(x);
+  const TensorView head = std::span(x).first(2);
+  const TensorView tail = std::span(x).last(2);
+  EXPECT_THAT(error_of([&] { engine.combine({&head, 1}, Doubles{2}, tail); }), HasSubstr("partly overlaps"));
+  EXPECT_THAT(error_of([&] { engine.combine({&head, 1}, Doubles{2}, all); }), HasSubstr("shape (2)"));
+  EXPECT_THAT(error_of([&] { engine.combine({&all, 1}, Doubles{2, 2}, all); }), HasSubstr("2 coefficients"));
+  EXPECT_THAT(error_of([&] { engine.gram(all, std::vector(2, all), std::span(sums)); }),
+              HasSubstr("must be 4"));
+  EXPECT_THAT(error_of([&] { engine.gram(all, std::vector(17, all), std::span(sums)); }),
+              HasSubstr("1 to 16"));
+  EXPECT_THAT(x, ElementsAre(1, 2, 3));
+}
+
+}  // namespace
+}  // namespace thalweg::test

@@ -1,0 +1,120 @@
+#pragma once
+
+// A short training run over awkward tensors, whose every bit can be compared with another's.
+
+#include <cmath>
+#include <deque>
+
+#include "devices.hpp"
+
+namespace thalweg::test {
+
+struct Storage {
+  DType dtype;
+  int state_bits;
+};
+
+inline constexpr std::array<Storage, 8> storages{{{DType::float32, 32},
+                                                  {DType::float64, 32},
+                                                  {DType::bfloat16, 32},
+                                                  {DType::float16, 32},
+                                                  {DType::float32, 8},
+                                                  {DType::bfloat16, 8},
+                                                  {DType::float16, 8},
+                                                  {DType::float64, 8}}};
+
+/// A tensor of any floating dtype, which starts `offset` elements into its memory and ends with it.
+class Tensor {
+ public:
+  Tensor(const std::vector<double>& values, DType dtype, Device device, std::int64_t offset = 0)
+      : memory_(api::vector_of(static_cast<std::int64_t>(values.size()) + offset, device), dtype, {}),
+        offset_(offset) {
+    set(values);
+  }
+
+  [[nodiscard]] TensorView view() const {
+    TensorView view = memory_.view();
+    view.data = static_cast<char*>(view.data) + offset_ * size_of(view.dtype);
+    view.size -= offset_;
+    return view;
+  }
+
+  void set(std::vector<double> values) {
+    values.insert(values.begin(), offset_, 0);
+    const api::Owned rounded(api::vector_of(memory_.view().size, {}), memory_.view().dtype, {});
+    Engine engine;
+    api::assign(engine, rounded.view(), std::span(values), {});
+    memory_.write(rounded.view().data, {});
+  }
+
+  [[nodiscard]] std::vector<double> get() const {
+    std::vector<double> values(memory_.view().size);
+    Engine engine;
+    api::assign(engine, std::span(values), memory_.on_cpu({}).view(), {});
+    values.erase(values.begin(), values.begin() + offset_);
+    return values;
+  }
+
+ private:
+  api::Owned memory_;
+  std::int64_t offset_;
+};
+
+/// Returns all the weights, state and averages after three steps, of which the second is skipped.
+///
+/// Gradients are multiples of 2⁻⁶, so that their norm is exact in any order of summation.
+inline std::vector<double> trial(const Rule& rule, Storage storage, Device device, int threads = 0) {
+  struct Layout {
+    std::vector<std::int64_t> shape, grad_strides;
+    std::int64_t offset;
+  };
+  const std::array<Layout, 5> layouts{{{{8320}, {}, 0},          // Aligned, and just over one GPU chunk.
+                                       {{21, 203}, {}, 1},       // Misaligned, with short last blocks.
+                                       {{32, 136}, {1, 32}, 0},  // A transposed gradient.
+                                       {{0}, {}, 0},
+                                       {{5}, {}, 3}}};
+  Optimizer optimizer(
+      rule, {.max_grad_norm = 20.0, .state_bits = storage.state_bits, .execution = {.threads = threads}});
+  std::deque<Tensor> weights;
+  std::deque<Tensor> grads;
+  for (const auto& [shape, grad_strides, offset] : layouts) {
+    const auto values = normal<double>(TensorView().with_shape(shape).size, weights.size());
+    const std::string name = std::to_string(weights.size());
+    const TensorView weight = weights.emplace_back(values, storage.dtype, device, offset).view();
+    const TensorView grad = grads.emplace_back(values, storage.dtype, device, 2 * offset).view();
+    optimizer.add(name, weight.with_shape(shape), grad.with_shape(shape, grad_strides));
+  }
+  Average& average = optimizer.follow(Ema{.decay = 0.75});
+  for (unsigned step = 0; step < 3; ++step) {
+    optimizer.step([&] {
+      for (Tensor& grad : grads) {
+        auto values = normal<double>(grad.view().size, 10 + step, 32);
+        for (double& value : values) {
+          value = step == 1 && values.size() == 5 ? INFINITY : std::round(value) / 64;
+        }
+        grad.set(values);
+      }
+    });
+  }
+
+  std::vector<double> all{optimizer.grad_norm(), static_cast<double>(optimizer.skipped_steps())};
+  const auto append = [&](const std::vector<double>& more) {
+    all.insert(all.end(), more.begin(), more.end());
+  };
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const std::string name = std::to_string(i);
+    append(weights[i].get());
+    append(optimizer.state(name, "step"));
+    for (const rules::State& state : state_of(rule)) {
+      if (state.narrowest != rules::Narrowest::unused) {
+        append(optimizer.state(name, state.name));
+      }
+    }
+    const Tensor averaged(weights[i].get(), DType::float64, device);
+    average.copy_to(name, averaged.view());
+    append(averaged.get());
+  }
+  return all;
+}
+
+}  // namespace thalweg::test

@@ -1,0 +1,225 @@
+"""Checkpoints: resuming, passing to and from PyTorch, and refusing what does not fit."""
+
+import copy
+import io
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
+from thalweg import optim
+
+STORAGES = [
+    (torch.float32, 32),
+    (torch.float32, 8),
+    (torch.bfloat16, 32),
+    (torch.bfloat16, 8),
+    (torch.float16, 8),
+]
+SHAPE = (40, 150)
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def weights_of(optimizer):
+    return optimizer.param_groups[0]["params"][0]
+
+
+def trained(optimizer, steps, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(steps):
+        step(optimizer, torch.randn(SHAPE, generator=generator) + 0.5)
+    return optimizer
+
+
+@every_form
+@pytest.mark.parametrize(("dtype", "bits"), STORAGES)
+def test_a_resumed_run_is_identical(form, dtype, bits, device):
+    first = form.make(
+        [parameter(torch.randn(SHAPE), device, dtype)], lr=0.02, max_grad_norm=50.0, state_bits=bits
+    )
+    step(trained(first, 3, seed=1), math.nan)
+    second = form.make([parameter(weights_of(first), device)])
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert_identical(snapshot(second), snapshot(first))
+    assert_identical(snapshot(trained(second, 3, seed=2)), snapshot(trained(first, 3, seed=2)))
+    assert second.skipped_steps == 1
+
+
+@for_forms(lambda form: form.in_pytorch)
+@pytest.mark.parametrize("path", ["loop", "foreach", "fused"])
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
+def test_a_run_passes_to_pytorch_and_back(form, path, device):
+    if path == "fused" and form.rule not in ("SGD", "Adam", "AdamW"):
+        pytest.skip("PyTorch has no fused form on every device")
+    options = {"fused": True} if path == "fused" else {"foreach": path == "foreach"}
+    weights = parameter(torch.randn(SHAPE), device)
+    straight = form.make_stock([parameter(weights, device)])
+    current = trained(form.make([weights], **options), 2, seed=0)
+    trained(straight, 2, seed=0)
+    for seed, make in enumerate((form.make_stock, form.make), 1):
+        following = make([weights])
+        following.load_state_dict(through_a_file(current.state_dict()))
+        current = trained(following, 2, seed)
+        trained(straight, 2, seed)
+    torch.testing.assert_close(weights, weights_of(straight), rtol=1e-5, atol=1e-5)
+
+
+@for_forms(lambda form: form.in_pytorch)
+@pytest.mark.parametrize(("dtype", "bits"), STORAGES[1:])
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
+def test_pytorchs_state_goes_into_any_storage_and_comes_out_again(form, dtype, bits, device):
+    stock = trained(form.make_stock([parameter(torch.randn(SHAPE), device)]), 5, seed=0)
+    ours = form.make([parameter(weights_of(stock), device, dtype)], state_bits=bits, max_grad_norm=1.0)
+    ours.load_state_dict(stock.state_dict())
+    assert (ours.param_groups[0]["state_bits"], ours.param_groups[0]["max_grad_norm"]) == (bits, 1)
+    again = form.make_stock([parameter(weights_of(stock), device)])
+    again.load_state_dict(through_a_file(ours.stock_state_dict()))
+    assert again.param_groups[0].keys() - stock.param_groups[0].keys() <= {"fused", "capturable"}
+    for key, value in stock.state[weights_of(stock)].items():
+        error = 1e-4 * value.abs().max().item()
+        torch.testing.assert_close(
+            again.state[weights_of(again)][key],
+            value,
+            rtol=0.125 * (bits == 8),
+            atol=error,
+            check_dtype=False,
+        )
+    moved, expected = (
+        weights_of(o).detach().clone() - weights_of(trained(o, 1, seed=1)) for o in (again, stock)
+    )
+    assert (moved - expected).norm() < 0.06 * expected.norm()
+
+
+def test_a_formula_that_pytorch_lacks_is_not_exported():
+    with pytest.raises(ValueError, match="bias_correction=False"):
+        optim.Adam([parameter([1.0])], bias_correction=False).stock_state_dict()
+
+
+def test_state_bits_may_change_between_steps():
+    weights = parameter(torch.randn(SHAPE), dtype=torch.bfloat16)
+    optimizer = trained(optim.Adam([weights]), 2, seed=0)
+    for bits, keys in ((8, {"exp_avg_codes", "exp_avg_scales"}), (32, {"exp_avg"})):
+        optimizer.param_groups[0]["state_bits"] = bits
+        state = trained(optimizer, 1, seed=0).state[weights]
+        assert {key for key in state if key.startswith("exp_avg") and "sq" not in key} == keys
+        assert state["remainder"].element_size() == (1 if bits == 8 else 2)
+
+
+@pytest.mark.parametrize("count", [2**24, float(2**24), torch.tensor(2.0**24), torch.tensor([2**24])])
+def test_counts_go_past_two_to_the_24(count, device):
+    weights = parameter([1.0], device)
+    optimizer = optim.Adam([weights])
+    step(optimizer, 1.0)
+    state = optimizer.state_dict()
+    state["state"][0]["step"] = count
+    optimizer.load_state_dict(state)
+    step(optimizer, 1.0)
+    step(optimizer, 1.0)
+    assert optimizer.state[weights]["step"].item() == 2**24 + 2
+
+
+def test_loaded_state_is_not_shared_with_its_source():
+    first = trained(optim.Adam([parameter(torch.randn(SHAPE))]), 1, seed=0)
+    second, before = optim.Adam([parameter(torch.randn(SHAPE))]), snapshot(first)
+    second.load_state_dict(first.state_dict())
+    trained(second, 1, seed=0)
+    assert_identical(snapshot(first), before)
+
+
+def test_a_skipped_first_step_is_still_the_first_for_pytorch():
+    weights = parameter([0.0])
+    ours = optim.SGD([weights], lr=1, momentum=0.9, dampening=0.5, max_grad_norm=9.0)
+    step(ours, math.nan)
+    theirs = torch.optim.SGD([weights])
+    theirs.load_state_dict(ours.state_dict())
+    step(theirs, 1.0)
+    assert weights.item() == -1
+
+
+def test_adam_state_in_adamw_keeps_the_decay_decoupled():
+    weights = parameter([1.0])
+    optimizer = optim.AdamW([weights])
+    optimizer.load_state_dict(torch.optim.Adam([weights], lr=0.1, weight_decay=0.5).state_dict())
+    step(optimizer, 1.0)
+    assert weights.item() == pytest.approx(0.85)
+
+
+DAMAGE = {
+    r"parameter 1 \('b'\) of group 0: its 'exp_avg_codes' has shape \(150, 40\)": lambda entry, group: (
+        entry.update(exp_avg_codes=entry["exp_avg_codes"].T)
+    ),
+    r"its 'exp_avg' has shape \(3,\)": lambda entry, group: entry.update(exp_avg=torch.zeros(3)),
+    "its 'exp_avg_scales' has shape": lambda entry, group: entry.update(exp_avg_scales=torch.zeros(1, 1)),
+    "something has cast them": lambda entry, group: entry.update(
+        exp_avg_codes=entry["exp_avg_codes"].float()
+    ),
+    "its state has no 'exp_avg_sq'": lambda entry, group: entry.pop("exp_avg_sq_codes"),
+    "its 'step' is tensor": lambda entry, group: entry.update(step=torch.tensor(-1.0, dtype=torch.float64)),
+    "its 'remainder' has shape": lambda entry, group: entry.update(
+        remainder=torch.zeros(2, dtype=torch.int8)
+    ),
+    "lr is -1": lambda entry, group: group.update(lr=-1),
+    "format 2": lambda entry, group: group.update(thalweg_format=2),
+    r"groups have \[3\] parameters": lambda entry, group: group["params"].append(2),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_state_that_does_not_fit_is_refused_and_changes_nothing(message):
+    params = [(name, parameter(torch.randn(SHAPE), dtype=torch.bfloat16)) for name in "ab"]
+    optimizer = optim.Adam(params, state_bits=8)
+    step(optimizer, 1.0, 1.0)
+    state = copy.deepcopy(optimizer.state_dict())
+    step(optimizer, 2.0, 2.0)
+    before = snapshot(optimizer)
+    DAMAGE[message](state["state"][1], state["param_groups"][0])
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(state)
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_state_written_directly_is_checked_too():
+    optimizer = optim.Adam([parameter([1.0]), parameter([1.0, 2.0])])
+    step(optimizer, 1.0, 1.0)
+    optimizer.state[optimizer.param_groups[0]["params"][1]]["exp_avg"] = torch.zeros(1)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"parameter 1 of group 0: the exp_avg has shape \(1\)"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_users_state_dict_hooks_see_the_whole_state():
+    optimizer = trained(optim.Adam([parameter(torch.randn(SHAPE))]), 1, seed=0)
+    seen = []
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: seen.append(len(state["state"][0])))
+    optimizer.register_load_state_dict_post_hook(lambda o: seen.append(len(o.state[weights_of(o)])))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [3, 3]
+
+
+def test_format_1_still_opens():
+    """The file holds a state dict from after three steps with the same gradients."""
+    saved = torch.load(Path(__file__).parents[1] / "fixtures/optimizer-1.pt", weights_only=True)
+    params = [parameter(weights) for weights in saved["weights"]]
+    optimizer = optim.AdamW([{"params": [param]} for param in params])
+    optimizer.load_state_dict(saved["state_dict"])
+    assert_identical(
+        [optimizer.state[param] for param in params], list(saved["state_dict"]["state"].values())
+    )
+    assert (optimizer.skipped_steps, [group["state_bits"] for group in optimizer.param_groups]) == (
+        1,
+        [8, 32],
+    )
+    for entry, grad in zip(optimizer.stock_state_dict()["state"].values(), saved["grads"], strict=True):
+        torch.testing.assert_close(entry["exp_avg"], (1 - 0.9**3) * grad.float(), rtol=0.3, atol=1e-4)
+        torch.testing.assert_close(
+            entry["exp_avg_sq"], (1 - 0.999**3) * grad.float() ** 2, rtol=0.3, atol=1e-9
+        )

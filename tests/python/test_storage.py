@@ -1,0 +1,178 @@
+"""16-bit weights and 8-bit state."""
+
+import functools
+
+import pytest
+import torch
+
+from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
+from thalweg import optim
+
+both_widths = pytest.mark.parametrize("bits", [32, 8])
+
+
+def repeat(optimizer, steps, grad):
+    step(optimizer, grad)
+    for _ in range(steps - 1):
+        optimizer.step()
+
+
+@both_widths
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_small_updates_are_not_dropped(dtype, bits, device):
+    weights = parameter(torch.ones(64, 64), device, dtype)
+    repeat(optim.Adam([weights], lr=1e-4, state_bits=bits), 1000, 1.0)
+    assert weights.float().mean().item() == pytest.approx(0.9, abs=0.002)
+
+
+@both_widths
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weight_decay_is_not_dropped(dtype, bits, device):
+    weights = parameter(torch.ones(64, 64), device, dtype)
+    repeat(optim.AdamW([weights], lr=1e-3, weight_decay=0.1, state_bits=bits), 1000, 0.0)
+    assert (weights.float() - 0.905).abs().max() < 0.003
+
+
+@every_form
+@both_widths
+def test_float16_with_no_gradient_stays_finite(form, bits, device):
+    weights = parameter(torch.ones(64, 64), device, torch.float16)
+    optimizer = form.make([weights], weight_decay=0, state_bits=bits)
+    step(optimizer, 0.0)
+    assert (weights == 1).all()
+    assert all(value.isfinite().all() for value in optimizer.state[weights].values())
+
+
+@for_forms(lambda form: not form.looks_ahead)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("wide_grads", [False, True])
+def test_16_bit_weights_follow_the_float32_path_exactly(form, dtype, wide_grads, device):
+    start = (torch.rand(300) + 1).to(dtype)
+    narrow, wide = parameter(start, device), parameter(start.float(), device)
+    narrow.grad_dtype = None
+    optimizers = [form.make([p], lr=1e-3, weight_decay=0.1, max_grad_norm=9.0) for p in (narrow, wide)]
+    for _ in range(30):
+        narrow.grad = torch.randn(300).to(device, torch.float32 if wide_grads else dtype)
+        wide.grad = narrow.grad.float()
+        for optimizer in optimizers:
+            optimizer.step()
+    (ours,), (expected,) = map(snapshot, optimizers)
+    spacing = torch.finfo(dtype).eps * 2 ** expected["weight"].log2().floor().double()
+    assert_identical(
+        ours.pop("weight") + ours.pop("remainder") / 65536 * spacing, expected.pop("weight").double()
+    )
+    assert_identical(ours, expected)
+
+
+@both_widths
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("value", [0.0, -0.0, 1.0, -3.5, torch.inf])
+def test_training_goes_on_from_overwritten_weights(dtype, bits, value, device):
+    weights = parameter(torch.randn(64, 64), device, dtype)
+    optimizer = optim.SGD([weights], lr=0.01, state_bits=bits)
+    step(optimizer, torch.randn(64, 64))
+    weights.data.fill_(value)
+    step(optimizer, 0.0)
+    assert (weights == value).all()
+
+
+def spread(generator, number):
+    return torch.logspace(0, -3, 128) * (torch.randn(32, 128, generator=generator) + 0.3)
+
+
+def falling(generator, number):
+    grad = torch.randn(32, 128, generator=generator) + 0.3
+    grad[:, ::2] *= 0.05 if number >= 300 else 1
+    return grad
+
+
+def tiny(generator, number):
+    return 5e-7 * (torch.randn(32, 128, generator=generator) + 0.3)
+
+
+def steady(generator, number):
+    return torch.logspace(0, -2, 4096).view(32, 128) * (1 if number < 1000 else 0.3)
+
+
+@functools.cache
+def gradients(case):
+    generator = torch.Generator().manual_seed(0)
+    return [case(generator, number) for number in range(3000)]
+
+
+@for_forms(
+    lambda form: not form.known or form.name in ("momentum", "difference", "adagrad", "adadelta", "amsgrad")
+)
+@pytest.mark.parametrize("case", [spread, falling, tiny, steady])
+def test_8_bit_state_keeps_to_the_float32_path(form, case, device):
+    options = {"eps": 1e-8} if "eps" in form.options else {}
+    params = [parameter(torch.zeros(32, 128), device) for _ in range(2)]
+    optimizer = form.make(
+        [{"params": [params[0]], "state_bits": 8}, {"params": [params[1]]}], weight_decay=0, **options
+    )
+    path = torch.zeros(3001, 2, 32, 128, device=device)
+    for number, grad in enumerate(gradients(case), 1):
+        params[0].grad = params[1].grad = grad.to(device)
+        optimizer.step()
+        torch.stack([param.detach() for param in params], out=path[number])
+    narrow, wide = path[-1]
+    assert (narrow - wide).norm() < 0.12 * wide.norm()
+    # Column by column too, or elements with small gradients could be lost unseen beside their neighbours.
+    assert ((narrow - wide).norm(dim=0) < 0.25 * wide.norm(dim=0)).all()
+    longest = path.diff(dim=0).abs().amax(dim=(0, 2))
+    assert (longest[0] < 3 * longest[1]).all()
+
+
+def test_a_second_moment_follows_its_gradient_down_beside_one_that_stays(device):
+    weights = parameter(torch.zeros(32, 128), device)
+    optimizer = optim.Adam([weights], state_bits=8)
+    repeat(optimizer, 1000, 1.0)
+    repeat(optimizer, 5000, torch.tensor([0.05, 1.0]).repeat(64))
+    moment = optimizer.stock_state_dict()["state"][0]["exp_avg_sq"]
+    fallen = 0.05**2 + (1 - 0.999**1000 - 0.05**2) * 0.999**5000
+    assert [moment[:, 0::2].mean().item(), moment[:, 1::2].mean().item()] == pytest.approx(
+        [fallen, 1], rel=0.05
+    )
+
+
+def test_rounding_depends_on_the_tensor_and_not_on_the_global_seed(device):
+    start, *grads = torch.randn(6, 64, 64)
+
+    def run(seed):
+        torch.manual_seed(seed)
+        optimizer = optim.Adam([parameter(start, device, torch.bfloat16) for _ in range(2)], state_bits=8)
+        for grad in grads:
+            step(optimizer, grad, grad)
+        return optimizer
+
+    assert_identical(snapshot(run(1)), snapshot(run(2)))
+    exact = sum(0.1 * 0.9**age * grad.bfloat16().float() for age, grad in enumerate(reversed(grads)))
+    errors = [
+        (entry["exp_avg"].cpu() - exact).flatten() for entry in run(1).stock_state_dict()["state"].values()
+    ]
+    assert abs(torch.stack(errors).corrcoef()[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("shape", "bits", "most"),
+    [
+        ((64, 256), 32, 14.001),
+        *(((64, row), 8, 7.127) for row in (64, 129, 256, 257, 1000)),
+        ((64, 8, 3, 3), 8, 7.125),
+        ((2**20,), 8, 7.125),
+    ],
+)
+def test_bytes_held_for_each_bfloat16_parameter(shape, bits, most):
+    weights = parameter(torch.ones(shape), dtype=torch.bfloat16)
+    optimizer = optim.AdamW([weights], state_bits=bits)
+    step(optimizer, 1.0)
+    held = sum(tensor.nbytes for tensor in (weights, weights.grad, *optimizer.state[weights].values()))
+    assert held / weights.numel() <= most
+
+
+@pytest.mark.parametrize("shape", [(63, 64), (1024, 8), (8192,)])
+def test_small_tensors_short_rows_and_vectors_keep_float32_state(shape):
+    weights = parameter(torch.ones(shape))
+    optimizer = optim.AdamW([weights], state_bits=8)
+    step(optimizer, 1.0)
+    assert optimizer.state[weights]["exp_avg"].dtype == torch.float32
