@@ -28,6 +28,8 @@ RULES: dict[str, tuple[str, dict[str, Any]]] = {
     "AMSGrad": ("Adam", {"amsgrad": True}),
     "Adamax": ("Adamax", {}),
     "NAdam": ("NAdam", {}),
+    "RAdam": ("RAdam", {"betas": (0.9, 0.9)}),
+    "Lion": ("Lion", {}),
 }
 
 

@@ -8,15 +8,17 @@
 #include "thalweg/rules/adagrad.hpp"
 #include "thalweg/rules/adam.hpp"
 #include "thalweg/rules/adamax.hpp"
+#include "thalweg/rules/lion.hpp"
 #include "thalweg/rules/nadam.hpp"
 #include "thalweg/rules/nag.hpp"
+#include "thalweg/rules/radam.hpp"
 #include "thalweg/rules/rmsprop.hpp"
 #include "thalweg/rules/sgd.hpp"
 
 namespace thalweg {
 
 /// Any update rule with its options. This is the one list of rules: every back end reads it.
-using Rule = std::variant<Sgd, Nag, Adagrad, Rmsprop, Adadelta, Adam, Adamax, Nadam>;
+using Rule = std::variant<Sgd, Nag, Adagrad, Rmsprop, Adadelta, Adam, Adamax, Nadam, Radam, Lion>;
 
 /// The most state tensors that a rule may keep for one parameter.
 inline constexpr std::size_t max_states = 3;

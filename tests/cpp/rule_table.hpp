@@ -50,6 +50,8 @@ inline const std::vector<Form>& forms() {
       {"rmsprop centered", Rmsprop{.momentum = 0.5, .centered = true}},
       {"adamw", AdamW{}},
       {"nadam", Nadam{.weight_decay = 0.1}},
+      {"radam", Radam{.betas = {0.9, 0.9}}},
+      {"lion", Lion{.weight_decay = 0.1}},
   };
   return table;
 }

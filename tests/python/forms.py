@@ -64,6 +64,8 @@ FORMS = [
     Form("adamax", "Adamax", {}),
     Form("nadam", "NAdam", {}),
     Form("nadam-frozen", "NAdam", {"momentum_decay": 0, "decoupled_weight_decay": True}),
+    Form("radam", "RAdam", {}),
+    Form("lion", "Lion", {}),
 ]
 
 

@@ -79,7 +79,27 @@ def nadam(s, g, t, o):
     return _divide(ahead, v / (1 - b2**t), o)
 
 
-DIRECTIONS = {rule.__name__: rule for rule in (sgd, nag, adagrad, rmsprop, adadelta, adam, adamax, nadam)}
+def radam(s, g, t, o):
+    b1, b2 = o.betas
+    m, v = _mean(s, "exp_avg", b1, g) / (1 - b1**t), _mean(s, "exp_avg_sq", b2, g**2)
+    limit = 2 / (1 - b2) - 1
+    rho = limit - 2 * t * b2**t / (1 - b2**t)
+    if rho <= 5:
+        return m
+    rectifier = np.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+    return rectifier * np.sqrt(1 - b2**t) * _divide(m, v, o)
+
+
+def lion(s, g, t, o):
+    b1, b2 = o.betas
+    direction = np.sign(b1 * s["exp_avg"] + (1 - b1) * g)
+    _mean(s, "exp_avg", b2, g)
+    return direction
+
+
+DIRECTIONS = {
+    rule.__name__: rule for rule in (sgd, nag, adagrad, rmsprop, adadelta, adam, adamax, nadam, radam, lion)
+}
 DIRECTIONS["adamw"] = adam
 
 
@@ -96,7 +116,7 @@ class Reference:
         if getattr(o, "form", None) == "look-ahead":
             point = point - o.lr * o.momentum * self.state["momentum_buffer"]
         g = -gradient(point) if o.maximize else gradient(point)
-        if getattr(o, "decoupled_weight_decay", False):
+        if getattr(o, "decoupled_weight_decay", self.direction is lion):
             self.weights = self.weights * (1 - o.lr * o.weight_decay)
         else:
             g = g + o.weight_decay * point

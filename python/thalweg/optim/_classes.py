@@ -260,3 +260,54 @@ class NAdam(Optimizer):
 
     def _own_formula(self, group: dict[str, Any]) -> list[str]:
         return ["momentum_decay=None"] if group["momentum_decay"] is None else []
+
+
+class RAdam(Optimizer):
+    """Rectified Adam (Liu et al. 2020)."""
+
+    _rule = "RAdam"
+    _stock = torch.optim.RAdam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        state_bits: int = 32,
+        grad_norm_group: NormGroup = None,
+    ) -> None:
+        super().__init__(locals())
+
+
+class Lion(Optimizer):
+    """Lion (Chen et al. 2023). Its weight decay is decoupled."""
+
+    _rule = "Lion"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: Betas = (0.9, 0.99),
+        weight_decay: float = 0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        state_bits: int = 32,
+        grad_norm_group: NormGroup = None,
+    ) -> None:
+        super().__init__(locals())
