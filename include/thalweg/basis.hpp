@@ -48,6 +48,9 @@ class Projector {
   /// a shape and a device, for which this waits. Throws std::invalid_argument if a value is not finite.
   void add(std::string_view name, std::span<const TensorView> tensors, const Execution& execution = {});
 
+  /// Takes in all that was added to another projector of the same weights, such as another thread's.
+  void merge(const Projector& other);
+
   /// Throws std::invalid_argument if the anchors lie on a line, to within the rounding of their dtypes.
   [[nodiscard]] Basis basis() const;
 

@@ -29,7 +29,8 @@ void add(Projector& projector, std::string_view name, const std::vector<nb::obje
   for (const nb::object& tensor : tensors) {
     views.push_back(viewer.view(tensor, "weight"));
   }
-  const Execution execution = torch_execution();
+  Execution execution = torch_execution();
+  execution.threads = 1;
   const nb::gil_scoped_release unlocked;
   projector.add(name, views, execution);
 }
@@ -53,6 +54,7 @@ void bind_plane(nb::module_& module) {
   nb::class_<Projector>(module, "Projector")
       .def(nb::init<std::vector<std::string>>())
       .def("add", &add)
+      .def("merge", &Projector::merge)
       .def("basis", &Projector::basis)
       .def("positions", [](const Projector& projector) { return triples(projector.positions()); });
   module.def("grid_around", &grid);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include "api/tensors.hpp"
 #include "core/message.hpp"
@@ -14,6 +15,12 @@ struct Products {
   double second = 0;
   double third = 0;
   double own = 0;
+
+  void operator+=(const Products& other) {
+    second += other.second;
+    third += other.third;
+    own += other.own;
+  }
 };
 
 /// Only three products of each point are wanted, and a Gram matrix of k more points has (k + 2)(k + 3)/2.
@@ -93,7 +100,12 @@ struct Projector::Parts {
     const auto shaped = std::ranges::find_if(tensors, [](const auto& view) { return !view.shape.empty(); });
     const auto shape = shaped == tensors.end() ? std::span(&origin.size, 1) : shaped->shape;
     const std::vector<std::int64_t> no_strides(shape.size());
-    const TensorView zero = memory.zero.view().with_shape(shape, no_strides);
+    // The CPU reads a broadcast value one element at a time, so slices get real zeros. Being never written,
+    // these all lie in one physical page.
+    static std::array<float, 1 << 17> zeros{};
+    const TensorView zero = !origin.device.is_cuda() && std::cmp_less_equal(origin.size, zeros.size())
+                                ? TensorView(std::span(zeros)).with_shape(shape)
+                                : memory.zero.view().with_shape(shape, no_strides);
 
     std::vector<Products> products(tensors.size());
     for (std::size_t first = 3; first <= tensors.size(); first += points_per_call) {
@@ -149,9 +161,7 @@ void Projector::add(std::string_view name, std::span<const TensorView> tensors, 
     }
   }
   for (std::size_t i = 1; i < products.size(); ++i) {
-    parts.totals[i].second += products[i].second;
-    parts.totals[i].third += products[i].third;
-    parts.totals[i].own += products[i].own;
+    parts.totals[i] += products[i];
   }
 
   double rounding = 0;
@@ -164,6 +174,18 @@ void Projector::add(std::string_view name, std::span<const TensorView> tensors, 
   }
   // Rounding accounts for no more than the anchors differ by, so a frozen tensor adds nothing.
   parts.squared_rounding += std::min(rounding, sides_of(products[1], products[2])[2]);
+}
+
+void Projector::merge(const Projector& other) {
+  Parts& parts = *parts_;
+  if (other.parts_->names != parts.names) {
+    refuse("projectors of different weights cannot be merged");
+  }
+  for (std::size_t i = 0; i < parts.totals.size(); ++i) {
+    parts.totals[i] += other.parts_->totals[i];
+  }
+  parts.squared_rounding += other.parts_->squared_rounding;
+  parts.mixed_dtypes = parts.mixed_dtypes || other.parts_->mixed_dtypes;
 }
 
 Basis Projector::basis() const {

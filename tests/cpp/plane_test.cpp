@@ -58,7 +58,9 @@ TEST_P(PlaneTest, MatchesGramSchmidtForCloseWeightsFarFromZero) {
     for (const Array<float>& each : arrays) {
       slices.push_back(each.view(first, count));
     }
-    projector.add("slice", slices);
+    Projector part(std::vector<std::string>(w.size(), "w"));
+    part.add("slice", slices);
+    projector.merge(part);
   }
   const Exact u = from(w[0], w[1]);
   const Exact v = less(from(w[0], w[2]), dot(from(w[0], w[2]), u) / dot(u, u), u);
@@ -74,8 +76,8 @@ TEST_P(PlaneTest, MatchesGramSchmidtForCloseWeightsFarFromZero) {
 }
 
 TEST_P(PlaneTest, ProjectsItsOwnPointsBack) {
-  Plane plane = plane_of(device(), normal(500, 1), normal(500, 2), normal(500, 3));
-  const auto out = array(std::vector<double>(500));
+  Plane plane = plane_of(device(), normal(140'000, 1), normal(140'000, 2), normal(140'000, 3));
+  const auto out = array(std::vector<double>(140'000));
   plane.point(-7, 11, {out.view()});
   const Position position = plane.project({out.view()});
   EXPECT_NEAR(position.x, -7, 1e-12);
