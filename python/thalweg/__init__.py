@@ -4,6 +4,7 @@ import torch  # noqa: F401  Loaded before the extension, so that both use PyTorc
 
 from thalweg import _core, optim
 from thalweg.averaging import EMA, SWA, SawtoothLR, update_bn
+from thalweg.plane import Line, Plane, Surface
 
 __version__ = _core.version()
-__all__ = ["EMA", "SWA", "SawtoothLR", "optim", "update_bn"]
+__all__ = ["EMA", "SWA", "Line", "Plane", "SawtoothLR", "Surface", "optim", "update_bn"]

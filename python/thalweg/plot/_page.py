@@ -1,0 +1,239 @@
+"""Draws with plotly, into one HTML file that needs no network."""
+
+import html
+from typing import Any
+
+import numpy as np
+import plotly.io
+
+from thalweg.plane._results import Array, Marker, Surface
+from thalweg.plot import _bands, _labels
+from thalweg.plot._bands import number
+from thalweg.plot._content import X_TITLE, Chart, Content, Panel, printable
+
+Plot = dict[str, Any]
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>
+body {{ margin: 24px; font: 14px Arial, sans-serif; color: #222; background: white }}
+h1 {{ font-size: 20px }}
+section {{ display: flex; flex-wrap: wrap; gap: 12px; overflow-x: auto }}
+table {{ margin-top: 20px; border-collapse: collapse; font-variant-numeric: tabular-nums }}
+th, td {{ padding: 4px 12px; border-bottom: 1px solid #ddd; text-align: right }}
+th:first-child, td:first-child {{ text-align: left }}
+</style>
+</head>
+<body>
+<h1>{title}</h1>
+<p>Hover for values. Drag to zoom, and double-click to go back.</p>
+{body}
+</body>
+</html>
+"""
+_CONFIG = {
+    "displaylogo": False,
+    "responsive": False,
+    "typesetMath": False,
+    "modeBarButtons": [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d", "toImage"]],
+}
+_MARGIN = {"l": 60, "r": 100, "t": 60, "b": 50, "autoexpand": False}
+_ABOVE = {"x": 0.5, "y": 1, "yref": "paper", "yanchor": "bottom", "pad": {"b": 8}}  # Clear of the buttons.
+_PIXELS_PER_POINT = 1.5
+
+
+def page(content: Content) -> str:
+    is_surface = isinstance(content.result, Surface)
+    panels = [_panel(content, panel) for panel in content.panels()] if is_surface else []
+    # The table has every distance, so it does not matter if a label finds no room.
+    labelled = {id(marker) for marker in content.labelled()} if is_surface else set()
+    plots = [*panels, *map(_chart, content.charts(labelled))]
+    divisions = [
+        plotly.io.to_html(
+            plot,
+            _CONFIG,
+            include_plotlyjs=i == 0,
+            full_html=False,
+            validate=False,
+            div_id=f"plot-{i}",
+            default_width=plot["layout"]["width"],
+            default_height=plot["layout"]["height"],
+        )
+        for i, plot in enumerate(plots)
+    ]
+    body = [
+        f"<section>{''.join(part)}</section>" for part in (divisions[: len(panels)], divisions[len(panels) :])
+    ]
+    if is_surface:
+        body.insert(1, _key(content))
+        body.append(_table(content))
+    title = content.title or ("Loss plane" if is_surface else "Loss along a line")
+    return _PAGE.format(title=_text(title), body="\n".join(body))
+
+
+def _text(text: str) -> str:
+    """plotly reads tags in its text, as the page does."""
+    return html.escape(text, quote=False)
+
+
+def _layout(title: str, x_title: str, width: float, height: float) -> Plot:
+    axis = {"ticks": "outside", "showline": True, "linecolor": "#222", "zeroline": False, "showgrid": False}
+    return {
+        "title": {"text": _text(title), "font": {"size": 15}, "xref": "paper"} | _ABOVE,
+        "font": {"family": "Arial, sans-serif", "color": "#222"},
+        "width": round(width) + _MARGIN["l"] + _MARGIN["r"],
+        "height": round(height) + _MARGIN["t"] + _MARGIN["b"],
+        "margin": _MARGIN,
+        "showlegend": False,
+        "hovermode": "closest",
+        "hoverdistance": 8,
+        "xaxis": axis | {"title": {"text": _text(x_title)}},
+        "yaxis": axis,
+    }
+
+
+def _panel(content: Content, panel: Panel) -> Plot:
+    surface = content.surface
+    size = content.panel_size(400)
+    layout = _layout(panel.title, X_TITLE, *np.maximum(size, 40))
+    framed = {"mirror": True, "constrain": "domain"}
+    layout["xaxis"] |= framed | {"range": surface.x[[0, -1]].tolist()}
+    layout["yaxis"] |= framed | {
+        "range": surface.y[[0, -1]].tolist(),
+        "scaleanchor": "x",
+        "title": {"text": "y"},
+    }
+    layout["plot_bgcolor"] = "white" if panel.metric is None else _bands.MASKED
+    layout["annotations"] = _annotations(content, panel, size)
+
+    traces = (
+        [_contours(surface, panel.metric, panel.bands)] if panel.metric is not None and panel.bands else []
+    )
+    for series in content.series():
+        if series.joined:
+            dots = {"size": 7, "color": series.colour, "line": {"color": "white", "width": 1}}
+            line = {"mode": "lines+markers", "line": {"color": series.colour}, "marker": dots}
+            traces.append(_scatter(series.markers, panel) | line)
+    lone = [marker for marker in surface.markers if marker.trajectory is None]
+    symbols = ["circle" if m.anchor else "triangle-down" if content.is_off_plane(m) else "star" for m in lone]
+    dots = {"size": 12, "color": "white", "line": {"color": "black", "width": 1.2}, "symbol": symbols}
+    traces.append(_scatter(lone, panel) | {"mode": "markers", "marker": dots})
+    return {"data": traces, "layout": layout}
+
+
+def _contours(surface: Surface, metric: str, bands: _bands.Bands) -> Plot:
+    """plotly spaces contours evenly, so it is given each cell's place among the bands."""
+    cells, count = surface.values[metric], _bands.COUNT
+    beyond = 2 * bands.offsets[-1] - bands.offsets[-2]
+    places = np.interp(bands.heights(cells), [*bands.offsets, beyond], np.arange(count + 2))
+    return {
+        "type": "contour",
+        "x": surface.x.tolist(),
+        "y": surface.y.tolist(),
+        "z": places.tolist(),
+        "text": [[number(cell, 6) for cell in row] for row in cells],
+        "hovertemplate": "<b>%{text}</b><br>x %{x:.4~g}, y %{y:.4~g}<extra></extra>",
+        "connectgaps": False,
+        "line": {"smoothing": 0},
+        "autocontour": False,
+        "contours": {"start": 1, "end": count, "size": 1, "showlines": False},
+        "zmin": 0,
+        "zmax": count + 1,
+        "colorscale": [[i / count, colour] for i, colour in enumerate(_bands.COLOURS)],
+        "colorbar": {
+            "tickvals": list(range(count + 1)),
+            "ticktext": bands.labels(),
+            "thickness": 16,
+            "ypad": 0,
+        },
+    }
+
+
+def _scatter(markers: list[Marker], panel: Panel) -> Plot:
+    def hover(marker: Marker) -> str:
+        lines = [f"<b>{_text(printable(marker.label, 200))}</b>"]
+        if panel.metric is not None:
+            true, plane = marker.values[panel.metric], marker.plane_values[panel.metric]
+            lines.append(f"{number(true, 6)} (plane: {number(plane, 6)})")
+        lines.append(f"x {marker.x:.4g}, y {marker.y:.4g}, distance {marker.distance:.4g}")
+        return "<br>".join(lines)
+
+    x, y = [marker.x for marker in markers], [marker.y for marker in markers]
+    return {"type": "scatter", "x": x, "y": y, "hoverinfo": "text", "hovertext": list(map(hover, markers))}
+
+
+def _annotations(content: Content, panel: Panel, size: Array) -> list[Plot]:
+    def in_points(markers: list[Marker]) -> Array:
+        corner = content.surface.x[0], content.surface.y[0]
+        spots = np.reshape([(marker.x, marker.y) for marker in markers], (-1, 2))
+        return np.asarray((spots - corner) / content.extent * size / _PIXELS_PER_POINT)
+
+    markers = content.labelled()
+    labels = [content.label(marker, panel) for marker in markers]
+    # Only the browser knows the text's size. These are generous for 11-pixel Arial.
+    pixels = np.array([(6.6 * max(map(len, lines)) + 8, 14.5 * len(lines) + 6) for lines in labels])
+    offsets = _labels.place(
+        in_points(markers),
+        pixels / _PIXELS_PER_POINT,
+        in_points(content.surface.markers),
+        size / _PIXELS_PER_POINT,
+    )
+    look = {"bgcolor": "rgba(255,255,255,0.88)", "font": {"size": 11}, "arrowwidth": 1, "standoff": 5}
+    return [
+        look
+        | {"x": marker.x, "y": marker.y, "text": "<br>".join(map(_text, lines))}
+        | {"ax": offset[0] * _PIXELS_PER_POINT, "ay": -offset[1] * _PIXELS_PER_POINT, "arrowhead": 0}
+        | {"arrowcolor": "#999"}
+        for marker, lines, offset in zip(markers, labels, offsets, strict=True)
+        if offset is not None
+    ]
+
+
+def _chart(chart: Chart) -> Plot:
+    traces = [
+        {
+            "type": "scatter",
+            "x": curve.x.tolist(),
+            "y": curve.y.tolist(),
+            "mode": ("lines" if curve.dashed else "lines+markers") if curve.joined else "markers",
+            "line": {"color": curve.colour, "dash": "dash" if curve.dashed else "solid"},
+            "marker": {"color": curve.colour, "symbol": "line-ew-open" if curve.dashed else "circle"},
+            "hoverinfo": "x+y",
+        }
+        for curve in chart.curves
+    ]
+    size = (260, 150) if chart.counted else (420, 280)
+    layout = _layout(chart.title, chart.x_title, *size)
+    layout["yaxis"]["rangemode"] = "tozero" if chart.from_zero else "normal"
+    if chart.counted:
+        layout["xaxis"]["dtick"] = 1 + max(len(curve.x) for curve in chart.curves) // 6
+    return {"data": traces, "layout": layout}
+
+
+def _key(content: Content) -> str:
+    entries = ["○ anchor", "☆ on the plane", "▽ off the plane, projected"] + [
+        f'<span style="color: {series.colour}">●</span> {_text(series.name)}'
+        for series in content.series()
+        if series.joined
+    ]
+    return f"<p>{' &emsp; '.join(entries)}</p>"
+
+
+def _table(content: Content) -> str:
+    def row(tag: str, cells: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{_text(printable(cell, 200))}</{tag}>" for cell in cells) + "</tr>"
+
+    names = [text for name in content.metrics for text in (name, "on the plane")]
+    rows = [row("th", ["weights", "x", "y", "distance", *names])]
+    for marker in content.surface.markers:
+        values = [each[name] for name in content.metrics for each in (marker.values, marker.plane_values)]
+        label = marker.label if marker.trajectory is None else f"{marker.trajectory}: {marker.label}"
+        rows.append(
+            row("td", [label, *(number(n, 4) for n in (marker.x, marker.y, marker.distance, *values))])
+        )
+    return f"<table>{''.join(rows)}</table>"
