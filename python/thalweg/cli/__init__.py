@@ -1,10 +1,15 @@
 """The `thalweg` command. Each subcommand has a module of its own."""
 
+from collections.abc import Callable
+
 import typer
 
 from thalweg.cli._errors import one_line_errors
 from thalweg.cli.average import average
 from thalweg.cli.info import info
+from thalweg.cli.plane import plane
+from thalweg.cli.plot import plot
+from thalweg.cli.project import project
 
 # Without rich's boxes a usage error is one line too, and brackets in help are text.
 app = typer.Typer(
@@ -17,7 +22,8 @@ def _thalweg() -> None:
     """Average checkpoints, and draw the loss over the plane through three of them."""
 
 
-for _command in (average, info):
+_COMMANDS: list[Callable[..., None]] = [average, project, plane, plot, info]
+for _command in _COMMANDS:
     app.command()(one_line_errors(_command))
 
 
