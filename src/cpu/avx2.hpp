@@ -59,9 +59,8 @@ class NoiseLanes {
             _mm256_mullo_epi32(all(noise.slope), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)))),
         advance_(all(8 * noise.slope)) {}
 
-  template <int Bits>
-  THALWEG_INLINE Words next() {
-    const Words top = _mm256_srli_epi32(words_, 32 - Bits);
+  THALWEG_INLINE Words next(int bits) {
+    const Words top = _mm256_srlv_epi32(words_, all(32 - bits));
     words_ = _mm256_add_epi32(words_, advance_);
     return top;
   }
@@ -156,7 +155,7 @@ THALWEG_INLINE int encode(For<Half> /*format*/, int count, const float* values, 
   const auto halves = [&](int at) {
     Words extended = extend<Half>(_mm256_loadu_ps(values + at));
     if constexpr (sizeof(Remainder) == 1) {
-      extended = _mm256_add_epi32(extended, random.next<8>());
+      extended = _mm256_add_epi32(extended, random.next(8));
     }
     return _mm256_shuffle_epi8(extended, lows_then_highs);
   };
@@ -187,8 +186,9 @@ THALWEG_INLINE int decode(For<formats::PositiveBlocks> /*format*/, int count, co
                           float scale, float* values) {
   int i = 0;
   for (; i + 8 <= count; i += 8) {
-    const Words place = _mm256_slli_epi32(_mm256_cvtepu8_epi32(load_quarter(codes + i)), formats::grid_shift);
-    store(values + i, _mm256_add_epi32(place, all(formats::bits_of(scale))));
+    const Words place = _mm256_sllv_epi32(_mm256_cvtepu8_epi32(load_quarter(codes + i)),
+                                          all(formats::PositiveBlocks::shift(scale)));
+    store(values + i, _mm256_add_epi32(place, all(formats::PositiveBlocks::floor(scale))));
   }
   return i;
 }
@@ -217,10 +217,10 @@ THALWEG_INLINE Words pack_32(int at, const Eight& eight, const Pack& pack) {
 THALWEG_INLINE int encode(For<formats::PositiveBlocks> /*format*/, int count, const float* values,
                           float scale, formats::Noise noise, std::uint8_t* codes) {
   NoiseLanes random(noise);
+  const int shift = formats::PositiveBlocks::shift(scale);
   const auto places = [&](int at) {
-    const Words place = _mm256_sub_epi32(load(values + at), all(formats::bits_of(scale)));
-    return _mm256_srai_epi32(_mm256_add_epi32(place, random.next<formats::grid_shift>()),
-                             formats::grid_shift);
+    const Words place = _mm256_sub_epi32(load(values + at), all(formats::PositiveBlocks::floor(scale)));
+    return _mm256_srav_epi32(_mm256_add_epi32(place, random.next(shift)), all(shift));
   };
   int i = 0;
   for (; i + 32 <= count; i += 32) {
@@ -236,8 +236,7 @@ THALWEG_INLINE int encode(For<formats::SignedBlocks> /*format*/, int count, cons
   const auto bits = [&](int at) { return load(values + at); };
   const auto places = [&](int at) {
     const Words place = place_of(floats(bits(at)), scale);
-    return _mm256_srli_epi32(_mm256_add_epi32(place, random.next<formats::grid_shift>()),
-                             formats::grid_shift);
+    return _mm256_srli_epi32(_mm256_add_epi32(place, random.next(formats::grid_shift)), formats::grid_shift);
   };
   const auto pack = [](Words a, Words b) { return _mm256_packs_epi16(a, b); };
   int i = 0;

@@ -151,11 +151,11 @@ void store_blocks(const Operand& operand, float* scales, const BlockTile& tile, 
                   Noise noise) {
   // All the scales come first, so that the wait for one overlaps the search for the next.
   for_each_block(tile, [=](std::int64_t block, int at, int length) THALWEG_INLINE_LAMBDA {
-    std::int32_t largest = formats::lowest_rank;
+    formats::Extremes extremes;
     for (int i = 0; i < length; ++i) {
-      largest = formats::larger(largest, formats::rank(static_cast<float>(values[at + i])));
+      extremes.add(static_cast<float>(values[at + i]));
     }
-    scales[block] = Grid::scale(largest);
+    scales[block] = Grid::scale(extremes);
   });
   Buffer<typename Grid::Code> staging;
   auto* const codes = place(operand, tile, staging.data());

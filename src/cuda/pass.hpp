@@ -196,18 +196,24 @@ struct Pass {
       });
     }
 
-    std::int32_t largest = formats::lowest_rank;
-    THALWEG_UNROLL
-    for (int i = 0; i < Width; ++i) {
-      largest = formats::larger(largest, i < run.count ? formats::rank(static_cast<float>(values[i])) : 0);
-    }
-    // Every thread has read the old scale by the time that these exchanges end.
-    THALWEG_UNROLL
-    for (int distance = lanes / 2; distance > 0; distance /= 2) {
-      largest = formats::larger(largest, thread.exchange(largest, distance));
-    }
     const auto encode = [&]<class Grid>(Grid) {
-      const float scale = Grid::scale(largest);
+      formats::Extremes extremes;
+      THALWEG_UNROLL
+      for (int i = 0; i < Width; ++i) {
+        if (i < run.count) {
+          extremes.add(static_cast<float>(values[i]));
+        }
+      }
+      // Every thread has read the old scale by the time that these exchanges end.
+      THALWEG_UNROLL
+      for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        auto& [largest, smallest] = extremes;
+        largest = formats::larger(largest, thread.exchange(largest, distance));
+        if constexpr (Grid::needs_smallest) {
+          smallest = formats::smaller(smallest, thread.exchange(smallest, distance));
+        }
+      }
+      const float scale = Grid::scale(extremes);
       if (thread.index % lanes == 0 && run.count > 0) {
         job.scales[slot][block] = scale;
       }

@@ -1,10 +1,10 @@
 #pragma once
 
-// 8-bit blocks. Each grid has 8 steps an octave, cut from the bits of a float, so it needs no logarithm.
-// A block's scale only slides a window over that fixed grid: a value that does not change is stored again
-// as it was when the block's largest value moves. Rounding is random and unbiased.
+// 8-bit blocks. Their grids are cut from the bits of a float, so they need no logarithm. A block's scale only
+// slides a window over such a fixed grid: a value that does not change is stored again as it was when the
+// block's largest value moves. Rounding is random and unbiased.
 //
-// To encode a block: take the largest `rank` of its values, get the scale from that, then the codes.
+// To encode a block: find its `Extremes`, get the scale from those, and then the codes.
 
 #include <cmath>
 
@@ -12,43 +12,63 @@
 
 namespace thalweg::formats {
 
-inline constexpr int grid_shift = 20;  ///< The mantissa bits that a code drops.
-inline constexpr std::int32_t grid_step = 1 << grid_shift;
+inline constexpr int grid_shift = 20;  ///< The mantissa bits that a code drops, for 8 steps an octave.
 inline constexpr std::int32_t octave = 1 << 23;
 
-/// The rank of zero, and so where the search for the largest starts.
-inline constexpr std::int32_t lowest_rank = 3 * octave;
+/// A block's largest and smallest magnitudes, as the bits of floats.
+struct Extremes {
+  /// Added to the largest, so that NaN and magnitudes from 2¹²⁶ up wrap round and lose. One ruined element
+  /// then does not take its block's precision with it.
+  static constexpr std::int32_t bias = 3 * octave;
 
-/// Orders values by magnitude. NaN and magnitudes from 2¹²⁶ up wrap round to below `lowest_rank`, so that
-/// one ruined element does not take its block's precision with it.
-THALWEG_INLINE std::int32_t rank(float x) {
-  return static_cast<std::int32_t>((bits_of(x) & ~sign_bit) + lowest_rank);
-}
+  std::int32_t biased_largest = bias;
+  std::int32_t smallest = INT32_MAX;
 
-/// For means of squares: 32 octaves up from the scale. There is no code for zero, because a value rounded
-/// down to zero would make the next step huge. Smaller values are raised to the scale.
+  THALWEG_INLINE void add(float x) {
+    const std::uint32_t bits = bits_of(x) & ~sign_bit;
+    biased_largest = larger(biased_largest, static_cast<std::int32_t>(bits + bias));
+    smallest = smaller(smallest, static_cast<std::int32_t>(bits));
+  }
+  [[nodiscard]] THALWEG_INLINE std::int32_t largest() const { return biased_largest - bias; }
+};
+
+/// For means of squares: 256 steps up from a floor, over 32, 16, 8 or 4 octaves, the fewest that hold the
+/// block. A slow mean gathers the noise of a thousand roundings, so the finer grids matter. There is no code
+/// for zero, which would make the next step huge: smaller values are raised to the floor.
+///
+/// The scale is the floor, with the count of extra mantissa bits in its own last two.
 struct PositiveBlocks {
   using Code = std::uint8_t;
+  static constexpr bool needs_smallest = true;
 
-  THALWEG_INLINE static float scale(std::int32_t largest_rank) {
-    const std::int32_t top = (largest_rank - lowest_rank + grid_step - 1) & -grid_step;
-    return float_of(static_cast<std::uint32_t>(larger(top - 255 * grid_step, 0)));
+  THALWEG_INLINE static float scale(Extremes block) {
+    const std::int32_t reach = block.largest() - block.smallest;
+    const int finer = static_cast<int>(reach <= 254 << (grid_shift - 1)) +
+                      static_cast<int>(reach <= 254 << (grid_shift - 2)) +
+                      static_cast<int>(reach <= 254 << (grid_shift - 3));
+    const std::int32_t step = 1 << (grid_shift - finer);
+    const std::int32_t top = (block.largest() + step - 1) & -step;
+    return float_of(static_cast<std::uint32_t>(larger(top - 255 * step, 0) | finer));
   }
+  THALWEG_INLINE static int shift(float scale) { return grid_shift - static_cast<int>(bits_of(scale) & 3); }
+  THALWEG_INLINE static std::uint32_t floor(float scale) { return bits_of(scale) & ~3U; }
+
   THALWEG_INLINE static Code encode(float x, float scale, std::uint32_t random) {
-    const auto place = static_cast<std::int32_t>(bits_of(x) - bits_of(scale) + (random >> (32 - grid_shift)));
-    return static_cast<Code>(smaller(larger(place >> grid_shift, 0), 255));
+    const auto place = static_cast<std::int32_t>(bits_of(x) - floor(scale) + (random >> (32 - shift(scale))));
+    return static_cast<Code>(smaller(larger(place >> shift(scale), 0), 255));
   }
   THALWEG_INLINE static float decode(Code code, float scale) {
-    return float_of((static_cast<std::uint32_t>(code) << grid_shift) + bits_of(scale));
+    return float_of((static_cast<std::uint32_t>(code) << shift(scale)) + floor(scale));
   }
 };
 
 /// For signed means: a sign bit, 15 octaves up from the scale, and 8 even steps from it down to zero.
 struct SignedBlocks {
   using Code = std::int8_t;
+  static constexpr bool needs_smallest = false;
 
-  THALWEG_INLINE static float scale(std::int32_t largest_rank) {
-    const std::int32_t top = (largest_rank - lowest_rank + grid_step - 1) & -octave;
+  THALWEG_INLINE static float scale(Extremes block) {
+    const std::int32_t top = (block.largest() + (1 << grid_shift) - 1) & -octave;
     return float_of(static_cast<std::uint32_t>(larger(top - 14 * octave, 0)));
   }
   THALWEG_INLINE static Code encode(float x, float scale, std::uint32_t random) {

@@ -106,9 +106,17 @@ TYPED_TEST(Halves, RoundAnEightBitRemainderWithoutBias) {
   }
 }
 
+Extremes extremes_of(float a, float b) {
+  Extremes extremes;
+  for (const float value : {a, b, NAN, INFINITY}) {
+    extremes.add(value);
+  }
+  return extremes;
+}
+
 template <class Grid>
 void expect_unbiased_and_close(float largest, float x) {
-  const float scale = Grid::scale(rank(largest));
+  const float scale = Grid::scale(extremes_of(largest, x));
   const auto rounded = [&](std::uint32_t random) {
     return Grid::decode(Grid::encode(x, scale, random), scale);
   };
@@ -121,16 +129,23 @@ void expect_unbiased_and_close(float largest, float x) {
 
 TEST(Blocks, RoundWithoutBiasOverTheirWholeRange) {
   for (const float largest : {1.0F, 1.875F, 1.876F, 1.9999F, 5e-7F, 2.5e-13F, 1e30F}) {
-    for (const float ratio : {1.0F, 0.77F, 1e-3F, 1e-6F, 1e-9F}) {
+    for (const float ratio : {1.0F, 0.77F, 0.064F, 0.06F, 1e-3F, 1e-6F, 1e-9F}) {
       expect_unbiased_and_close<PositiveBlocks>(largest, largest * ratio);
       expect_unbiased_and_close<SignedBlocks>(largest, -largest * ratio);
     }
     expect_unbiased_and_close<SignedBlocks>(largest, 0);
-    const float scale = PositiveBlocks::scale(rank(largest));
+    const float scale = PositiveBlocks::scale(extremes_of(largest, 0));
     EXPECT_GT(PositiveBlocks::decode(PositiveBlocks::encode(0, scale, 0), scale), 0);
   }
   EXPECT_NEAR(mean_of([](std::uint32_t random) { return widen<Bf16>(round_randomly(1.001F, random)); }),
               1.001, 2e-6);
+}
+
+TEST(Blocks, UseAFinerGridOverFewerOctaves) {
+  for (const auto& [smallest, steps] : {std::pair{0.1F, 64}, {0.01F, 32}, {1e-4F, 16}, {1e-8F, 8}}) {
+    const float scale = PositiveBlocks::scale(extremes_of(1, smallest));
+    EXPECT_EQ(PositiveBlocks::decode(255 - steps, scale), 0.5F);
+  }
 }
 
 TEST(Noise, IsUniformAndUncorrelated) {

@@ -116,9 +116,8 @@ def test_8_bit_state_keeps_to_the_float32_path(form, case, device):
         optimizer.step()
         torch.stack([param.detach() for param in params], out=path[number])
     narrow, wide = path[-1]
-    assert (narrow - wide).norm() < 0.12 * wide.norm()
-    # Column by column too, or elements with small gradients could be lost unseen beside their neighbours.
-    assert ((narrow - wide).norm(dim=0) < 0.25 * wide.norm(dim=0)).all()
+    # Column by column, or elements with small gradients could be lost unseen beside their neighbours.
+    assert ((narrow - wide).norm(dim=0) < 0.12 * wide.norm(dim=0)).all()
     longest = path.diff(dim=0).abs().amax(dim=(0, 2))
     assert (longest[0] < 3 * longest[1]).all()
 
