@@ -23,7 +23,7 @@ class Examples:
     @torch.no_grad()
     def score(self, model: nn.Module) -> tuple[float, float]:
         """The mean loss and the accuracy. It leaves the model in evaluation mode."""
-        logits = model.eval()(self.inputs.to(next(model.parameters()).dtype)).float()
+        logits = model.eval()(self.inputs)
         accuracy = (logits.argmax(1) == self.labels).float().mean()
         return nn.functional.cross_entropy(logits, self.labels).item(), accuracy.item()
 
