@@ -1,6 +1,8 @@
 """The whole Python `step()`, beside PyTorch's paths and beside the limit. Results are checked first."""
 
 import dataclasses
+import importlib
+import importlib.util
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -78,36 +80,53 @@ def _check(ours: Sequence[Tensor], theirs: Sequence[Tensor], **tolerance: float)
         torch.testing.assert_close(mine.float(), other, **({"rtol": 1e-4, "atol": 1e-6} | tolerance))  # type: ignore[arg-type]
 
 
-def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> Row:
-    name, options = RULES[rule]
-    stock, stock_options = (
-        (torch.optim.SGD, RULES["Nesterov"][1]) if name == "NAG" else (getattr(torch.optim, name), options)
-    )
-
-    def grouped(params: nn.ParameterList) -> Any:
-        return [{"params": [param]} for param in params] if groups else params
-
-    params, reference = bench.params(SHAPES[shape]), bench.params(SHAPES[shape])
-    ours = getattr(thalweg.optim, name)(grouped(params), **options)
-    loop = stock(grouped(reference), **stock_options, foreach=False)
+def _check_rule(name: str, options: dict[str, Any], ours: Any, params: Any, reference: Any) -> None:
+    """Take two steps. PyTorch lacks NAG, which is the same method as its Nesterov, and Lion."""
+    twin = {"NAG": ("SGD", RULES["Nesterov"][1]), "Lion": ("SGD", {"lr": 1e-4})}.get(name, (name, options))
+    for param in reference if name == "Lion" else ():
+        param.grad.sign_()  # Under a constant gradient, Lion steps along its sign.
+    stock = getattr(torch.optim, twin[0])(reference, **twin[1], foreach=False)
     for _ in range(2):
         ours.step()
-        loop.step()
+        stock.step()
     _check(list(params), list(reference))
 
+
+def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> Row:
+    name, options = RULES[rule]
+
+    def make(module: Any, params: nn.ParameterList, **more: bool) -> Any:
+        return getattr(module, name)(
+            [{"params": [p]} for p in params] if groups else params, **options, **more
+        )
+
+    params, reference = bench.params(SHAPES[shape]), bench.params(SHAPES[shape])
+    ours = make(thalweg.optim, params)
+    _check_rule(name, options, ours, params, reference)
+    del reference
+
+    # All step the same weights, since where memory lies changes its speed by several percent.
     contenders = {"ours": ours.step, "limit": limit(_arrays(ours))}
-    contenders["foreach"] = stock(grouped(reference), **stock_options, foreach=True).step
-    if "fused" in inspect.signature(stock).parameters and (name != "Adagrad" or bench.device == "cpu"):
-        contenders["fused"] = stock(grouped(reference), **stock_options, fused=True).step
-    if bench.device == "cpu":
-        contenders["other"] = loop.step
-    elif not groups:
-        contenders["other"] = torch.compile(stock(reference, **stock_options, foreach=True).step)
+    if hasattr(torch.optim, name):
+        contenders["foreach"] = make(torch.optim, params, foreach=True).step
+        has_fused = "fused" in inspect.signature(getattr(torch.optim, name)).parameters
+        if has_fused and (name != "Adagrad" or bench.device == "cpu"):
+            contenders["fused"] = make(torch.optim, params, fused=True).step
+        if bench.device == "cpu":
+            contenders["other"] = make(torch.optim, params).step
+        elif not groups:
+            contenders["other"] = torch.compile(make(torch.optim, params, foreach=True).step)
     ms = bench.time(contenders, shape)
-    fastest = min(time for key, time in ms.items() if key not in ("ours", "limit"))
+    fastest = min((time for key, time in ms.items() if key not in ("ours", "limit")), default=None)
     times = [ms.get(key) for key in ("ours", "limit", "other", "foreach", "fused")]
     label = f"{rule}, a group for each tensor" if groups else rule
-    return [f"`{shape}`", label, *times, f"{ms['limit'] / ms['ours']:.0%}", f"{fastest / ms['ours']:.2f}"]
+    return [
+        f"`{shape}`",
+        label,
+        *times,
+        f"{ms['limit'] / ms['ours']:.0%}",
+        fastest and f"{fastest / ms['ours']:.2f}",
+    ]
 
 
 def rules(bench: Bench) -> None:
@@ -223,3 +242,15 @@ def formats(bench: Bench) -> None:
         for dtype, bits, extras in cases
     )
     print_table("Narrow storage beside PyTorch in float32, ms", _WHOLE_COLUMNS, rows)
+    if bench.device == "cuda" and importlib.util.find_spec("flashoptim"):
+        print_table("8-bit AdamW on bf16, ms", ["Shapes", "Thalweg", "flashoptim"], _flash_rows(bench))
+
+
+def _flash_rows(bench: Bench) -> Iterator[Row]:
+    for shape in bench.large():
+        params = bench.params(SHAPES[shape], torch.bfloat16)
+        theirs = importlib.import_module("flashoptim").FlashAdamW(params.parameters(), lr=1e-3)
+        ms = bench.time(
+            {"ours": thalweg.optim.AdamW(params, state_bits=8).step, "theirs": theirs.step}, shape
+        )
+        yield [f"`{shape}`", ms["ours"], ms["theirs"]]

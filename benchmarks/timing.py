@@ -13,10 +13,23 @@ import thalweg
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], *, rounds: int, device: str = "cpu"
+    contenders: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int,
+    device: str = "cpu",
+    together: bool = False,
 ) -> dict[str, float]:
-    """Return each one's median wall-clock time in milliseconds. Each round takes them in a new order."""
-    wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None
+    """Return each one's median wall-clock time in milliseconds. Each round takes them in a new order.
+
+    With `together`, all ranks start each one at once, and the slowest ends it.
+    """
+
+    def wait() -> None:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        if together:
+            torch.distributed.barrier()
+
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
     for _ in range(rounds + 2):
