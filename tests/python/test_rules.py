@@ -92,6 +92,7 @@ def test_every_class_is_in_the_table():
 
 @pytest.mark.parametrize("name", STOCK_NAMES)
 def test_pytorchs_own_inputs(name, device):
+    pytest.importorskip("expecttest")
     with torch.backends.__allow_nonbracketed_mutation():  # The import would lock the flags for good.
         from torch.testing._internal.common_optimizers import optim_db
 
