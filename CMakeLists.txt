@@ -59,6 +59,8 @@ add_library(thalweg STATIC ${thalweg_objects})
 add_library(thalweg::thalweg ALIAS thalweg)
 thalweg_internal(thalweg)
 target_compile_features(thalweg PUBLIC cxx_std_20)
+# The rules' headers use std::array in device code, which nvcc otherwise warns of in a user's .cu file.
+target_compile_options(thalweg INTERFACE $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:--expt-relaxed-constexpr>)
 target_include_directories(thalweg INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(thalweg PRIVATE OpenMP::OpenMP_CXX)
 include(cmake/cuda.cmake)

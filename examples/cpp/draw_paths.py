@@ -37,6 +37,7 @@ def main() -> None:
         for rule, colour in zip(rules, colours, strict=False):
             path = rows[rows["series"] == rule]
             axes.plot(path["x"], path["y"], color=colour, linewidth=1.2, label=rule if column == 0 else None)
+        axes.set(xlim=grid["x"][0, [0, -1]], ylim=grid["y"][[0, -1], 0])
         minimum = rows[rows["series"] == "minimum"]
         axes.plot(path["x"][0], path["y"][0], "ko", minimum["x"], minimum["y"], "k*", markersize=8)
     figure.legend(loc="outside lower center", ncols=len(rules), frameon=False)

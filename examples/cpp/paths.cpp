@@ -61,23 +61,26 @@ std::vector<std::pair<std::string, thalweg::Rule>> every_rule() {
   return rules;
 }
 
-/// No one rate suits all rules. This takes the best of those whose steps are short enough to draw.
+/// No one rate suits all rules. This takes the best of those that neither leap nor zigzag for long.
 Run best_run(const Problem& problem, const thalweg::Rule& rule) {
   constexpr std::int64_t steps = 20'000;
   Run best;
   for (int halvings = 0; halvings < 18; ++halvings) {
     Run run{.lr = std::ldexp(8, -halvings)};
     Point x = problem.start;
-    const auto record_until_a_leap = [&](const thalweg::Progress&) {
+    double length = 0;
+    const auto record_while_tidy = [&](const thalweg::Progress&) {
       const Point last = run.path.empty() ? x : run.path.back();
       run.path.push_back(x);
-      return std::hypot(x[0] - last[0], x[1] - last[1]) > 0.3;
+      const double stride = std::hypot(x[0] - last[0], x[1] - last[1]);
+      length += stride;
+      return stride > 0.3 || length > 30;
     };
     run.summary =
         thalweg::minimize(problem.objective, std::span(x), rule,
                           {.max_steps = steps,
                            .grad_tolerance = 1e-3,
-                           .callback = record_until_a_leap,
+                           .callback = record_while_tidy,
                            .optimizer = {.schedule = thalweg::Cosine{.from = run.lr, .steps = steps}}});
     if (run.summary.stop == thalweg::Stop::converged) {
       return run;
