@@ -40,7 +40,9 @@ struct SavedRun {
                           Adadelta{},
                           Adam{.amsgrad = true},
                           Adamax{},
-                          Nadam{}};
+                          Nadam{},
+                          Radam{},
+                          Lion{}};
   std::vector<double> weights = std::vector<double>(2 * rules.size(), 1);
   std::array<double, 2> grad{1, -2};
   Optimizer optimizer{rules[0], {.max_grad_norm = 10}};
