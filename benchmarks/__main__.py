@@ -1,12 +1,21 @@
 """Runs the benchmarks and prints the tables of docs/benchmarks.md."""
 
 import argparse
+from collections.abc import Callable
 
-from benchmarks import steps
+from benchmarks import files, planes, shards, steps
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import describe_machine
 
-SECTIONS = {section.__name__: section for section in (steps.rules, steps.host, steps.fusion, steps.formats)}
+SECTIONS: dict[str, Callable[[steps.Bench], None]] = {
+    "rules": steps.rules,
+    "host": steps.host,
+    "fusion": steps.fusion,
+    "formats": steps.formats,
+    "shards": shards.shards,
+    "files": lambda _: files.averaging(),
+    "planes": lambda _: planes.planes(),
+}
 
 
 def main() -> None:

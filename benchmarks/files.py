@@ -114,7 +114,7 @@ def _memory_row(count: int, tensors: int, megabytes: float) -> Sequence[object]:
         return [count, tensors, megabytes, math.ceil(peak_megabytes(paths, Path(name, "out.safetensors")))]
 
 
-def averaging(_bench: object = None, *, megabytes: float = 1000.0, rounds: int = 5) -> None:
+def averaging(*, megabytes: float = 1000.0, rounds: int = 5) -> None:
     """Files are in the page cache, under TMPDIR, and need 5 times `megabytes` there. It runs on the CPU."""
     print_table(
         f"Averaging three files of {megabytes:,.0f} MB, ms",

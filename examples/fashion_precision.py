@@ -28,9 +28,8 @@ def main() -> None:
     for mode in MODES:
         runs = [run(mode, seed, train, test) for seed in track(range(arguments.seeds), mode.name)]
         accuracies, losses, held = zip(*runs, strict=True)
-        rows.append(
-            f"| {mode.name} | {held[0]:.2f} | {fashion.percent(accuracies)} | {sum(losses) / len(losses):.4f} |"
-        )
+        loss = sum(losses) / len(losses)
+        rows.append(f"| {mode.name} | {held[0]:.2f} | {fashion.percent(accuracies)} | {loss:.4f} |")
     print(
         "| Mode | Bytes a parameter | Test accuracy, % | Training loss |\n|---|---|---|---|", *rows, sep="\n"
     )

@@ -39,7 +39,9 @@ def run(seed: int, train: Examples, test: Examples) -> list[list[float]]:
             schedule = LambdaLR(optimizer, lambda _: 0.03 / 0.2)
             swa = thalweg.SWA(model, optimizer, start=left % 40, every=left // 40)
         else:
-            schedule = sawtooth = thalweg.SawtoothLR(optimizer, high=0.06, low=0.0006, cycle=left // 8)
+            cycle = -(-left // 8)
+            late = 8 * cycle - left  # It starts this far into a cycle, so as to end on a low point.
+            schedule = sawtooth = thalweg.SawtoothLR(optimizer, 0.06, 0.0006, cycle, last_epoch=late - 1)
             swa = thalweg.SWA(model, optimizer, at=sawtooth)
         shuffle.set_state(order)
         fashion.train_epochs(model, optimizer, schedule, train, shuffle, fashion.EPOCHS - SHARED_EPOCHS)

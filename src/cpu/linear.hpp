@@ -7,6 +7,7 @@
 namespace thalweg::cpu::THALWEG_ISA {
 
 /// A sum kept in a fixed number of lanes, so that it vectorises and every instruction set adds in one order.
+/// Initialise it with `{}`.
 class LaneSum {
  public:
   template <class T>
@@ -35,8 +36,8 @@ class LaneSum {
 
  private:
   static constexpr int lanes = 32;
-  std::array<double, lanes> sums_{};
-  double tail_ = 0;
+  std::array<double, lanes> sums_;
+  double tail_;
 };
 
 /// Calls visit(values) with a tile as float64 if it is stored so, and otherwise as float32, which is exact.
@@ -52,7 +53,7 @@ THALWEG_INLINE void with_values(const Operand& operand, const Tile& tile, const 
 }
 
 inline double sum_squares(const Operand& operand, const std::int64_t* geometry, Range elements) {
-  LaneSum sum;
+  LaneSum sum{};
   for_each_tile(geometry, elements, [&](const Tile& tile) {
     with_values(operand, tile, [&](const auto* values) { sum.add_products(values, values, tile.count); });
   });
@@ -84,7 +85,11 @@ inline void gram(const Operand* operands, int points, const std::int64_t* geomet
                  double* out) {
   Buffer<double> origin_buffer;
   std::array<Buffer<double>, Engine::max_gram_points> differences;
-  ::memset(out, 0, sizeof(double) * points * points);
+  std::array<LaneSum, Engine::max_gram_points*(Engine::max_gram_points + 1) / 2> sums;  // The lower triangle.
+  const auto entry = [](int p, int q) { return p * (p + 1) / 2 + q; };
+  for (int i = 0; i < entry(points, 0); ++i) {
+    sums[i] = {};
+  }
   for_each_tile(geometry, elements, [&](const Tile& tile) {
     const int count = tile.count;
     const double* origin = load(operands[0], tile, origin_buffer.data());
@@ -97,12 +102,15 @@ inline void gram(const Operand* operands, int points, const std::int64_t* geomet
         }
       });
       for (int q = 0; q <= p; ++q) {
-        LaneSum sum;
-        sum.add_products(difference, differences[q].data(), count);
-        out[q * points + p] = out[p * points + q] += sum.total();
+        sums[entry(p, q)].add_products(difference, differences[q].data(), count);
       }
     }
   });
+  for (int p = 0; p < points; ++p) {
+    for (int q = 0; q <= p; ++q) {
+      out[q * points + p] = out[p * points + q] = sums[entry(p, q)].total();
+    }
+  }
 }
 
 }  // namespace thalweg::cpu::THALWEG_ISA

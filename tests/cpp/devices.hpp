@@ -57,10 +57,12 @@ class OnDevice : public testing::TestWithParam<Device> {
   }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type's name
 #define THALWEG_ON_DEVICES(Suite)                                                                         \
   using Suite = thalweg::test::OnDevice;                                                                  \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(thalweg::Device{}, thalweg::Device::cuda()), /*name*/ \
                            [](const auto& info) { return info.param.is_cuda() ? "cuda" : "cpu"; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 template <class T = float>
 std::vector<T> normal(std::size_t count, unsigned seed, double deviation = 1) {

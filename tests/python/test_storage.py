@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from examples.precision import bytes_per_parameter
 from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
 from thalweg import optim
 
@@ -165,8 +166,7 @@ def test_bytes_held_for_each_bfloat16_parameter(shape, bits, most):
     weights = parameter(torch.ones(shape), dtype=torch.bfloat16)
     optimizer = optim.AdamW([weights], state_bits=bits)
     step(optimizer, 1.0)
-    held = sum(tensor.nbytes for tensor in (weights, weights.grad, *optimizer.state[weights].values()))
-    assert held / weights.numel() <= most
+    assert bytes_per_parameter(optimizer) <= most
 
 
 @pytest.mark.parametrize("shape", [(63, 64), (1024, 8), (8192,)])
@@ -175,3 +175,29 @@ def test_small_tensors_short_rows_and_vectors_keep_float32_state(shape):
     optimizer = optim.AdamW([weights], state_bits=8)
     step(optimizer, 1.0)
     assert optimizer.state[weights]["exp_avg"].dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("SGD", {}, (6, 5)),
+        ("Lion", {}, (10, 6.03)),
+        ("RMSprop", {}, (10, 6.03)),
+        ("RMSprop", {"momentum": 0.9}, (14, 7.06)),
+        ("Adagrad", {}, (10, 7)),
+        ("Adamax", {}, (14, 8.03)),
+        ("Adadelta", {}, (14, 9)),
+        ("Adam", {"amsgrad": True}, (18, 10.03)),
+        ("RMSprop", {"centered": True}, (14, 13)),
+        ("NAG", {}, (10, 9)),
+    ],
+)
+def test_the_bytes_that_the_docs_give(name, options, expected):
+    held = []
+    for bits in (32, 8):
+        optimizer = getattr(optim, name)(
+            [parameter(torch.ones(64, 256).bfloat16())], state_bits=bits, **options
+        )
+        step(optimizer, 1.0)
+        held.append(bytes_per_parameter(optimizer))
+    assert held == pytest.approx(expected, abs=0.005)

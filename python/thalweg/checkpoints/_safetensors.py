@@ -4,10 +4,8 @@ The format's own library checks the header. It cannot stream: its slices either 
 resident in a mapping, and it writes only from memory.
 """
 
-import dataclasses
 import json
 import math
-import os
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +15,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from thalweg.checkpoints._byte_range import FileEntry, bytes_of, version_of
 from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
 
 DTYPES = {
@@ -40,39 +39,11 @@ DTYPES = {
 _LENGTH = struct.Struct("<Q")
 
 
-def _version(descriptor: int) -> tuple[int, ...]:
-    status = os.fstat(descriptor)
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(torch.uint8).numpy().data
-
-
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class _FileEntry(Entry):
-    path: Path
-    version: tuple[int, ...]
-    offset: int
-
-    def read_into(self, start: int, out: Tensor) -> None:
-        rest, offset = _bytes_of(out), self.offset + start * self.dtype.itemsize
-        # Opened for each read, since 50 checkpoints of 30 shards would pass the usual limit on open files.
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            while rest and (count := os.preadv(descriptor, [rest], offset)):
-                rest, offset = rest[count:], offset + count
-            if rest or _version(descriptor) != self.version:
-                raise CheckpointError(f"{self.source}: changed while it was being read")
-        finally:
-            os.close(descriptor)
-
-
 def read_safetensors(path: Path) -> Checkpoint:
     """Open a file, with its names as they are stored."""
     label, absolute = str(path), path.absolute()
     with path.open("rb") as file:
-        version = _version(file.fileno())
+        version = version_of(file.fileno())
         try:
             safetensors.safe_open(path, framework="numpy")
         except safetensors.SafetensorError as error:
@@ -85,7 +56,7 @@ def read_safetensors(path: Path) -> Checkpoint:
         if info["dtype"] not in DTYPES:
             raise CheckpointError(f"{label}: tensor {name!r} has the unsupported dtype {info['dtype']}")
         offset = _LENGTH.size + length + info["data_offsets"][0]
-        entries[name] = _FileEntry(
+        entries[name] = FileEntry(
             label, DTYPES[info["dtype"]], tuple(info["shape"]), absolute, version, offset
         )
     # `safetensors.torch.save_model` notes each tied name that it drops, with the name that it keeps.
@@ -124,4 +95,4 @@ class Writer:
         """Store a tensor's elements from `start` on. `values` is flat, contiguous and of its dtype."""
         with self._path.open("r+b") as file:
             file.seek(self._offsets[name] + start * values.itemsize)
-            file.write(_bytes_of(values))
+            file.write(bytes_of(values))

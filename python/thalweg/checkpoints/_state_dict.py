@@ -55,7 +55,7 @@ def wrap_state_dict(
 
 def read_state(state: object, label: str, key: str | None) -> Checkpoint:
     """The weights in a saved object, with their names as they are stored."""
-    key, weights = _find_weights(state, label, key)
+    key, weights = find_weights(state, label, key)
     tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
     distinct: dict[Hashable, Entry] = {}
     entries = {}
@@ -90,7 +90,7 @@ def _fault(tensor: Tensor) -> str | None:
     return None
 
 
-def _find_weights(state: object, label: str, key: str | None) -> tuple[str, Mapping[str, Any]]:
+def find_weights(state: object, label: str, key: str | None) -> tuple[str, Mapping[str, Any]]:
     if not isinstance(state, Mapping):
         raise CheckpointError(f"{label}: holds a {type(state).__name__}, not a state dict")
     found = dict(_tensor_dicts(state))

@@ -1,7 +1,10 @@
 """Files written by `torch.save`. No code in them runs."""
 
+import dataclasses
 import pickle
+import sys
 import warnings
+import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +12,9 @@ from typing import Any
 
 import torch
 
-from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError
-from thalweg.checkpoints._state_dict import read_state
+from thalweg.checkpoints._byte_range import FileEntry, version_of
+from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
+from thalweg.checkpoints._state_dict import find_weights, read_state
 
 
 class _Attributes(dict[str, Any]):
@@ -42,7 +46,8 @@ def _is_model(value: object) -> bool:
 
 def read_torch_file(path: Path, key: str | None) -> Checkpoint:
     """Open a file, with its names as they are stored."""
-    state = _load(path)
+    version = version_of(path)
+    state = _load(path, "cpu")
     places = [state]
     if isinstance(state, Mapping):
         places += state.values() if key is None else [state.get(key)]
@@ -50,10 +55,33 @@ def read_torch_file(path: Path, key: str | None) -> Checkpoint:
         raise CheckpointError(
             f"{path}: holds a whole pickled model, which only its own code can read; save its state_dict()"
         )
-    return read_state(state, str(path), key)
+    checkpoint = read_state(state, str(path), key)
+    if not _has_our_byte_order(path):
+        return checkpoint
+
+    # Mapped pages stay resident, so only the rare strided tensor is read through the mapping. Loaded to the
+    # meta device, each storage tells where it lies in the file.
+    _, weights = find_weights(_load(path, "meta"), str(path), key)
+    in_file: dict[Entry, Entry] = {}
+    for name, entry in checkpoint.entries.items():
+        tensor = weights[name]
+        start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+        if start is not None and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            offset = start + tensor.storage_offset() * tensor.itemsize
+            in_file[entry] = FileEntry(
+                entry.source, entry.dtype, entry.shape, path.absolute(), version, offset
+            )
+    entries = {name: in_file.get(entry, entry) for name, entry in checkpoint.entries.items()}
+    return dataclasses.replace(checkpoint, entries=entries)
 
 
-def _load(path: Path) -> object:
+def _has_our_byte_order(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        orders = [archive.read(name).decode() for name in archive.namelist() if name.endswith("/byteorder")]
+    return (orders or ["little"]) == [sys.byteorder]
+
+
+def _load(path: Path, device: str) -> object:
     unknown: list[str] = []
     try:
         unknown = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
@@ -61,7 +89,7 @@ def _load(path: Path) -> object:
             torch.serialization.safe_globals([(_StandIn, name) for name in unknown]),
             warnings.catch_warnings(action="ignore"),
         ):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return torch.load(path, map_location=device, weights_only=True, mmap=True)
     except MemoryError:
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
