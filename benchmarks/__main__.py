@@ -25,9 +25,12 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--rules", nargs="+", choices=steps.RULES, default=list(steps.RULES))
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--in-a-row", type=int, default=1, help="steps to time between waits for the GPU")
     arguments = parser.parse_args()
     usual = ["lora", "resnet50", "gpt2"] if arguments.device == "cpu" else ["lora", "gpt2", "gpt2-large"]
-    bench = steps.Bench(arguments.device, arguments.shapes or usual, arguments.rules, arguments.rounds)
+    bench = steps.Bench(
+        arguments.device, arguments.shapes or usual, arguments.rules, arguments.rounds, arguments.in_a_row
+    )
     print(describe_machine(bench.device))
     for name in arguments.only:
         SECTIONS[name](bench)

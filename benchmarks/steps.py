@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import importlib.util
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -41,6 +40,7 @@ class Bench:
     shapes: Sequence[str]
     rules: Sequence[str]
     rounds: int
+    in_a_row: int = 1
 
     def params(self, shapes: Sequence[Shape], dtype: torch.dtype = torch.float32) -> nn.ParameterList:
         """The same weights and gradients each time, exact in both 16-bit dtypes."""
@@ -61,7 +61,8 @@ class Bench:
 
     def time(self, contenders: dict[str, Callable[[], object]], shape: str) -> dict[str, float]:
         quick = shape == "lora" or self.device == "cuda"
-        return interleaved(contenders, rounds=self.rounds * (5 if quick else 1), device=self.device)
+        rounds = self.rounds * (5 if quick else 1)
+        return interleaved(contenders, rounds=rounds, device=self.device, in_a_row=self.in_a_row)
 
     def large(self) -> list[str]:
         return [shape for shape in self.shapes if shape != "lora"]
@@ -92,6 +93,16 @@ def _check_rule(name: str, options: dict[str, Any], ours: Any, params: Any, refe
     _check(list(params), list(reference))
 
 
+def _has_fused(name: str, device: str) -> bool:
+    param = torch.zeros(1, device=device)
+    param.grad = torch.zeros_like(param)
+    try:
+        getattr(torch.optim, name)([param], fused=True).step()
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> Row:
     name, options = RULES[rule]
 
@@ -109,12 +120,12 @@ def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> R
     contenders = {"ours": ours.step, "limit": limit(_arrays(ours))}
     if hasattr(torch.optim, name):
         contenders["foreach"] = make(torch.optim, params, foreach=True).step
-        has_fused = "fused" in inspect.signature(getattr(torch.optim, name)).parameters
-        if has_fused and (name != "Adagrad" or bench.device == "cpu"):
+        if _has_fused(name, bench.device):
             contenders["fused"] = make(torch.optim, params, fused=True).step
         if bench.device == "cpu":
             contenders["other"] = make(torch.optim, params).step
         elif not groups:
+            torch.compiler.reset()  # All optimizers share one wrapper, which Dynamo compiles only 8 times.
             contenders["other"] = torch.compile(make(torch.optim, params, foreach=True).step)
     ms = bench.time(contenders, shape)
     fastest = min((time for key, time in ms.items() if key not in ("ours", "limit")), default=None)

@@ -18,10 +18,12 @@ def interleaved(
     rounds: int,
     device: str = "cpu",
     together: bool = False,
+    in_a_row: int = 1,
 ) -> dict[str, float]:
     """Return each one's median wall-clock time in milliseconds. Each round takes them in a new order.
 
-    With `together`, all ranks start each one at once, and the slowest ends it.
+    With `together`, all ranks start each one at once, and the slowest ends it. With several calls
+    `in_a_row`, a GPU works while the host prepares the next, as it does in training.
     """
 
     def wait() -> None:
@@ -36,9 +38,10 @@ def interleaved(
         for name in order.sample(list(contenders), len(contenders)):
             wait()
             start = time.perf_counter()
-            contenders[name]()
+            for _ in range(in_a_row):
+                contenders[name]()
             wait()
-            times[name].append((time.perf_counter() - start) * 1e3)
+            times[name].append((time.perf_counter() - start) * 1e3 / in_a_row)
     return {name: statistics.median(taken[2:]) for name, taken in times.items()}
 
 

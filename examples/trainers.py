@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 
 import thalweg
@@ -17,32 +17,32 @@ class SaveAverage(transformers.TrainerCallback):
     def __init__(self, average: Average, resume_from: str | None = None) -> None:
         self.average = average
         if resume_from is not None:
-            average.load_state_dict(torch.load(Path(resume_from, "average.pt"), weights_only=True))
+            state = average.state_dict()
+            dcp.load(state, checkpoint_id=Path(resume_from, "average"))
+            average.load_state_dict(state)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.should_save:
-            torch.save(
-                self.average.state_dict(), Path(args.output_dir, f"checkpoint-{state.global_step}/average.pt")
-            )
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}", "average")
+        dcp.save(self.average.state_dict(), checkpoint_id=folder)  # Right for one rank, replicas and shards.
 
 
 class KeepAverage(lightning.Callback):
     """Keeps an EMA of the module, as `average`, and stores it in Lightning's checkpoints."""
 
-    average: thalweg.EMA
-
     def __init__(self, decay: float) -> None:
+        self.average: thalweg.EMA | None = None
         self._decay = decay
-        self._saved: dict[str, Any] | None = None
+        self._saved: dict[str, Any] = {}
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
-        self.average = thalweg.EMA(pl_module, trainer.optimizers[0], self._decay)
-        if self._saved is not None:
-            self.average.load_state_dict(self._saved)
-            self._saved = None
+        saved = self.state_dict()["average"]  # From a checkpoint, or from an earlier fit.
+        self.average, self._saved = thalweg.EMA(pl_module, trainer.optimizers[0], self._decay), {}
+        if saved:
+            self.average.load_state_dict(saved)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.average.state_dict()
+        return {"average": self._saved if self.average is None else self.average.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved = state_dict  # Lightning calls this before there is an optimizer to follow.
+        # Lightning calls this before there is an optimizer to follow.
+        self.average, self._saved = None, state_dict["average"]

@@ -54,7 +54,11 @@ struct ReadOptions {
   }
 
   void operator()(const char* name, double& field, rules::Range /*range*/) const {
-    read(name, option(group, name), field, std::string_view(name) == "lr" ? &out.lr : nullptr);
+    const bool is_lr = std::string_view(name) == "lr";
+    read(name, option(group, name), field, is_lr ? &out.lr : nullptr);
+    if (is_lr && field < 0 && field > -1e-12) {
+      field = 0;  // A scheduler on its way to 0, such as LinearLR, can round to just below it.
+    }
   }
   void operator()(const char* name, std::array<double, 2>& field, rules::Range /*range*/) const {
     const nb::handle pair = option(group, name);

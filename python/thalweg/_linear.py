@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from thalweg import _core
-from thalweg._tensors import local
+from thalweg._tensors import mark_written
 
 
 class Linear:
@@ -25,7 +24,7 @@ class Linear:
     def combine(self, inputs: Sequence[Tensor], coefficients: Sequence[float], out: Tensor) -> Tensor:
         """Set `out` to the weighted sum, added in float64 and rounded once. It may be one of the inputs."""
         self._engine.combine(inputs, coefficients, out)
-        torch.autograd.graph.increment_version((out, local(out)))
+        mark_written(out)
         return out
 
     def gram(self, origin: Tensor, points: Sequence[Tensor], sums: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._tensors import local
+from thalweg._tensors import local, mark_written
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -28,16 +28,21 @@ def sharded_modules(model: nn.Module) -> list[Any]:
     ]
 
 
-def reshard(modules: Iterable[Any]) -> None:
-    for module in modules:
+def reshard(model: nn.Module) -> None:
+    for module in sharded_modules(model):
         module.reshard()
 
 
 def assign(target: Tensor, source: Tensor) -> None:
     """Copy a local shard's values into a tensor, rounding to nearest."""
-    with torch.no_grad():
-        local(target).copy_(source)
-    torch.autograd.graph.increment_version(target)
+    shard = local(target)
+    if shard.layout == torch.strided and 0 in shard.stride():
+        # An expanded buffer, such as position ids, can be written only through its distinct elements.
+        distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in shard.stride())
+        shard, source = shard.detach()[distinct], source[distinct]
+    with torch.inference_mode() if shard.is_inference() else torch.no_grad():
+        shard.copy_(source)
+    mark_written(target)
 
 
 @contextlib.contextmanager
@@ -51,11 +56,15 @@ def restoring(model: nn.Module, params: Iterable[Tensor] = (), *, via_cpu: bool 
     try:
         yield
     finally:
-        reshard(sharded_modules(model))
+        reshard(model)
+        if model.training != modes[0]:
+            model.train(modes[0])  # Some modules merge weights or keep a cache while they evaluate.
         for module, mode, own in zip(modules, modes, buffers, strict=True):
             module.training = mode
-            module._buffers.clear()  # A forward pass may have replaced or added some.
-            module._buffers.update(own)
+            for key in [key for key in dict(module._buffers) if key not in own]:
+                del module._buffers[key]  # A forward pass may have added or replaced some.
+            for key, buffer in own.items():
+                module._buffers[key] = buffer
         for tensor, copy in zip(tensors, copies, strict=True):
             _put_back(tensor, copy)
 
@@ -64,10 +73,5 @@ def _put_back(tensor: Tensor, copy: Tensor) -> None:
     shard = local(tensor)
     if (shard.shape, shard.dtype) != (copy.shape, copy.dtype):
         tensor.data = copy.to(shard.device)  # It was resized or cast in the meantime.
-    elif shard.layout != torch.strided or 0 not in shard.stride():
-        with torch.inference_mode(shard.is_inference()):
-            assign(tensor, copy)
     else:
-        # An expanded buffer, such as position ids, can be written only through its distinct elements.
-        distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in shard.stride())
-        assign(shard[distinct], copy[distinct])
+        assign(tensor, copy)

@@ -4,6 +4,7 @@ import datetime
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -116,7 +117,8 @@ def _ranks_agree(norm: float) -> bool:
     if world is None or world.size() == 1:
         return True
     store = world.get_group_store()
-    prefix = f"thalweg/norm/{next(_comparisons)}"
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun keeps the store when it restarts.
+    prefix = f"thalweg/norm/{attempt}/{next(_comparisons)}"
     store.set(f"{prefix}/{world.rank()}", repr(norm))
     keys = [f"{prefix}/{rank}" for rank in range(world.size())]
     try:

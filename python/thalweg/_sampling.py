@@ -32,7 +32,18 @@ class Sampling:
         device = torch.device("cpu") if pinned else weight.device
         if old is not None and (old.dtype, old.device) == (dtype, device) and (not pinned or old.is_pinned()):
             return old
+        if old is not None:
+            self.wait_for_gpus()
         with torch.inference_mode(mode=False):
             new = torch.zeros_like(weight, dtype=dtype, device=device, pin_memory=pinned)
-            self.accumulators[index] = new if old is None else new.copy_(old)
+            self.accumulators[index] = new if old is None or old.is_meta else new.copy_(old)
         return new
+
+    def wait_for_gpus(self) -> None:
+        """Kernels write pinned accumulators with no word to the CPU, or to the allocator that reuses them."""
+        if self.on_cpu:
+            for device in {param.device for param in self.params if param.is_cuda}:
+                torch.cuda.synchronize(device)
+
+    def __del__(self) -> None:
+        self.wait_for_gpus()

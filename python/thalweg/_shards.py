@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thalweg import _core
-from thalweg._tensors import local
+from thalweg._tensors import is_sharded, local
 
 
 def _sharded_dims(param: Any) -> set[int]:
@@ -59,6 +59,21 @@ def placed_like(param: Any, shard: Tensor, shape: tuple[int, ...]) -> Tensor:
     return type(param).from_local(  # type: ignore[no-any-return]
         shard, param.device_mesh, param.placements, run_check=False, shape=torch.Size(shape), stride=stride
     )
+
+
+def check_placed_alike(what: str, tensor: Tensor, param: Tensor) -> None:
+    """Raise ValueError unless both are plain, or this rank has the same shard of both."""
+
+    def place(t: Any) -> str:
+        return (
+            f"{t.placements} at {tuple(t.device_mesh.get_coordinate() or ())}" if is_sharded(t) else "whole"
+        )
+
+    if place(tensor) != place(param):
+        raise ValueError(
+            f"{what} is {place(tensor)}, but the parameter is {place(param)}: "
+            "save and load sharded state with torch.distributed.checkpoint"
+        )
 
 
 def local_grad(param: Any, grad: Any) -> Tensor:

@@ -45,3 +45,9 @@ def local(tensor: Tensor) -> Tensor:
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of a weight's plain state and averages."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def mark_written(tensor: Tensor) -> None:
+    """Tell autograd that a weight has changed, and make autocast forget its copy of the old one."""
+    torch.autograd.graph.increment_version((tensor, local(tensor)))
+    torch.clear_autocast_cache()

@@ -19,6 +19,29 @@ struct alignas(4 * Words) Packet {
   std::array<std::uint32_t, Words> words;
 };
 
+/// A pointer from a table could be to any address space, and generic accesses are slower.
+template <class T>
+THALWEG_INLINE T* in_global_memory(void* data) {
+#if defined(__CUDA_ARCH__)
+  __builtin_assume(__isGlobal(data));
+#endif
+  return static_cast<T*>(data);
+}
+
+/// nvcc would split a plain assignment into one store for each word. `.ci/kernels` checks that it has not.
+template <int Words>
+THALWEG_INLINE void store_packet(Packet<Words>* to, const Packet<Words>& packet) {
+#if defined(__CUDA_ARCH__)
+  const auto& w = packet.words;
+  if constexpr (Words == 4) {
+    return __stwb(reinterpret_cast<uint4*>(to), make_uint4(w[0], w[1], w[2], w[3]));
+  } else if constexpr (Words == 2) {
+    return __stwb(reinterpret_cast<uint2*>(to), make_uint2(w[0], w[1]));
+  }
+#endif
+  *to = packet;
+}
+
 THALWEG_OUT_OF_LINE std::int64_t strided_offset(std::int32_t geometry, const std::int64_t* table,
                                                 std::int64_t element) {
   return core::offset_of({nullptr, geometry}, table, element);
@@ -74,7 +97,7 @@ struct Run {
   [[nodiscard]] THALWEG_INLINE Raw read_as(const Operand& operand) const {
     constexpr bool fits = sizeof(Stored) <= sizeof(T);
     using Held = std::conditional_t<fits, Stored, T>;
-    const auto* data = static_cast<const Stored*>(operand.data);
+    const auto* data = in_global_memory<const Stored>(operand.data);
     Raw raw{};
     if constexpr (fits) {
       if (is_whole<Stored>(operand)) {
@@ -142,7 +165,7 @@ struct Run {
     for (int i = 0; i < Width; ++i) {
       set<Stored>(raw, i, element(i));
     }
-    auto* data = static_cast<Stored*>(operand.data);
+    auto* data = in_global_memory<Stored>(operand.data);
     if (is_whole<Stored>(operand)) {
       constexpr int words = packet_words<Stored>;
       THALWEG_UNROLL
@@ -152,7 +175,7 @@ struct Run {
         for (int w = 0; w < words; ++w) {
           packet.words[w] = raw[p * words + w];
         }
-        reinterpret_cast<Packet<words>*>(data + first)[p] = packet;
+        store_packet(reinterpret_cast<Packet<words>*>(data + first) + p, packet);
       }
       return;
     }

@@ -11,6 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 
 import thalweg
@@ -266,6 +268,65 @@ def test_applied_swaps_the_average_in_and_restores_everything(module, dtype, dev
         use()
     assert_identical(model.state_dict(), before)
     assert [layer.training for layer in model.net] == [True, True, False]
+
+
+def two_layers():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 1, bias=False))
+    for param in model.parameters():
+        nn.init.ones_(param)
+    return model
+
+
+def test_applied_reaches_autocast_and_a_layer_that_merges_to_evaluate():
+    class Merging(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            self.weight.data += 8 * ((not mode) - self.merged)
+            self.merged = not mode
+            return super().train(mode)
+
+    model, one = Merging(1, 1, bias=False), torch.ones(1)
+    swa = SWA(model)
+    for value in (1, 3):
+        nn.init.constant_(model.weight, value)
+        swa.update()
+    with torch.no_grad(), torch.autocast("cpu"):
+        outputs = [model(one)]
+        with swa.applied():
+            outputs.append(model(one))
+            model.eval()
+        outputs.append(model(one))
+    assert (outputs, model.eval()(one)) == ([3, 2, 3], 11)
+
+
+def test_only_chosen_parameters_are_averaged():
+    model = two_layers()
+    swa = SWA(model, params=model[1].parameters())
+    assert list(swa.state_dict()["weights"]) == ["1.weight"]
+    with pytest.raises(ValueError, match="not a floating-point parameter of the model"):
+        SWA(model, params=[parameter([1.0])])
+
+
+def test_an_average_keeps_up_with_changes_to_the_model():
+    model = two_layers()
+    swa = SWA(model)
+    model.append(nn.Linear(1, 1, bias=False))  # Before the first sample, anything may change.
+    nn.init.ones_(model[2].weight)
+    swa.update()
+    prune.identity(model[0], "weight")
+    model[1] = checkpoint_wrapper(model[1])
+    model[2] = nn.Linear(1, 1, bias=False)
+    for param in model.parameters():
+        nn.init.constant_(param, 3)
+    swa.update()
+    means = {name: value.mean().item() for name, value in swa.state_dict()["weights"].items()}
+    assert means == {"0.weight_orig": 2, "1.weight": 2, "2.weight": 2}
+    for head in (nn.Linear(1, 5, bias=False), nn.Linear(1, 1)):
+        model[2] = head
+        with pytest.raises(RuntimeError, match=r"'2\.(weight|bias)' is new or has a new shape"):
+            swa.update()
+    assert swa.samples == 2
 
 
 def rates(scheduler, optimizer, steps, bad=()):

@@ -60,6 +60,7 @@ def test_a_warm_step_neither_waits_nor_allocates(dtype, bits):
     ema = thalweg.EMA(model, optimizer)
     optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 0.0], device="cuda")
     step(optimizer, 1.0)
+    model[0].grad.fill_(1)  # Loading a kernel for the first time may wait.
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

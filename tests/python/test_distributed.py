@@ -55,7 +55,7 @@ def everything(model, optimizer, average=None):
     state = optimizer.state_dict()["state"]
     for number, name in enumerate(result["weights"]):
         result[name] = {
-            k: v.short() if v.dtype == torch.int32 else v for k, v in whole(state[number]).items()
+            k: v.short() if v.dtype == torch.int32 else v for k, v in whole(state.get(number, {})).items()
         }
     return result | ({} if average is None else {"average": whole(average.state_dict()["weights"])})
 
@@ -335,3 +335,21 @@ def _applied(wrap):
 @pytest.mark.parametrize("wrap", ["fsdp", "ddp"])
 def test_applied_and_update_bn_across_ranks(ranks, wrap):
     ranks.run(2, _applied, wrap)
+
+
+def _another_ranks_file(folder):
+    model = sharded(network())
+    optimizer = optim.Adam(model.parameters())
+    average = thalweg.SWA(model, optimizer)
+    train(model, optimizer, 1, split=True)
+    torch.save([optimizer.state_dict(), average.state_dict()], folder / str(dist.get_rank()))
+    dist.barrier()
+    own, other = (torch.load(folder / str(rank)) for rank in (dist.get_rank(), 1 - dist.get_rank()))
+    for target, right, wrong in zip((optimizer, average), own, other, strict=True):
+        target.load_state_dict(right)
+        with pytest.raises(ValueError, match=r"torch\.distributed\.checkpoint"):
+            target.load_state_dict(wrong)
+
+
+def test_another_ranks_shard_is_refused(ranks, tmp_path):
+    ranks.run(2, _another_ranks_file, tmp_path)

@@ -1,6 +1,7 @@
 """What code written for torch.optim relies on."""
 
 import copy
+import importlib
 import math
 import pickle
 import subprocess
@@ -204,7 +205,7 @@ def test_threads_that_share_an_optimizer_take_turns():
 
 
 def test_other_names_are_pytorchs():
-    assert optim.lr_scheduler is lr_scheduler
+    assert optim.lr_scheduler is lr_scheduler is importlib.import_module("thalweg.optim.lr_scheduler")
     assert isinstance(optim.Adam([parameter([1.0])]), optim.Optimizer)
     assert not hasattr(optim, "Nothing")
 
@@ -222,3 +223,11 @@ def test_info_and_the_instruction_set_override(monkeypatch):
 def test_there_is_one_openmp_runtime():
     script = "import thalweg; print(len({l.split()[-1] for l in open('/proc/self/maps') if 'libgomp' in l}))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "1"
+
+
+def test_a_rate_that_rounds_to_just_below_zero_is_no_step():
+    weights = parameter([0.0])
+    optimizer = optim.SGD([weights])
+    optimizer.param_groups[0]["lr"] = -1e-19
+    step(optimizer, 1.0)
+    assert weights.item() == 0

@@ -32,6 +32,10 @@ def weights_of(optimizer):
     return optimizer.param_groups[0]["params"][0]
 
 
+def saved(optimizer):
+    return weights_of(optimizer), optimizer.state_dict()["state"]
+
+
 def trained(optimizer, steps, seed):
     generator = torch.Generator().manual_seed(seed)
     for _ in range(steps):
@@ -48,8 +52,8 @@ def test_a_resumed_run_is_identical(form, dtype, bits, device):
     step(trained(first, 3, seed=1), math.nan)
     second = form.make([parameter(weights_of(first), device)])
     second.load_state_dict(through_a_file(first.state_dict()))
-    assert_identical(snapshot(second), snapshot(first))
-    assert_identical(snapshot(trained(second, 3, seed=2)), snapshot(trained(first, 3, seed=2)))
+    for steps in (0, 3):
+        assert_identical(*(saved(trained(optimizer, steps, seed=2)) for optimizer in (second, first)))
     assert second.skipped_steps == 1
 
 
@@ -91,6 +95,7 @@ def test_pytorchs_state_goes_into_any_storage_and_comes_out_again(form, dtype, b
             rtol=0.125 * (bits == 8),
             atol=error,
             check_dtype=False,
+            check_device=False,
         )
     moved, expected = (
         weights_of(o).detach().clone() - weights_of(trained(o, 1, seed=1)) for o in (again, stock)
@@ -126,12 +131,22 @@ def test_counts_go_past_two_to_the_24(count, device):
     assert optimizer.state[weights]["step"].item() == 2**24 + 2
 
 
-def test_loaded_state_is_not_shared_with_its_source():
-    first = trained(optim.Adam([parameter(torch.randn(SHAPE))]), 1, seed=0)
-    second, before = optim.Adam([parameter(torch.randn(SHAPE))]), snapshot(first)
-    second.load_state_dict(first.state_dict())
-    trained(second, 1, seed=0)
-    assert_identical(snapshot(first), before)
+@for_forms(lambda form: form.in_pytorch)
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 32), (torch.bfloat16, 8)])
+def test_loaded_state_is_not_shared_with_its_source(form, dtype, bits):
+    for make in (form.make, form.make_stock):
+        first = trained(make([parameter(torch.randn(SHAPE), dtype=dtype)]), 1, seed=0)
+        second, before = form.make([parameter(weights_of(first))], state_bits=bits), snapshot(first)
+        second.load_state_dict(first.state_dict())
+        trained(second, 1, seed=0)
+        assert_identical(snapshot(first), before)
+
+
+def test_plain_sgd_saves_no_state_as_in_pytorch():
+    optimizer = trained(optim.SGD([parameter(torch.randn(SHAPE))]), 1, seed=0)
+    optimizer.defaults["a wrapper's own"] = 1
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state_dict()["state"] == {}
 
 
 def test_a_skipped_first_step_is_still_the_first_for_pytorch():
@@ -156,7 +171,11 @@ DAMAGE = {
     r"parameter 1 \('b'\) of group 0: its 'exp_avg_codes' has shape \(150, 40\)": lambda entry, group: (
         entry.update(exp_avg_codes=entry["exp_avg_codes"].T)
     ),
-    r"its 'exp_avg' has shape \(3,\)": lambda entry, group: entry.update(exp_avg=torch.zeros(3)),
+    r"its 'exp_avg' has shape \(3,\)": lambda entry, group: (
+        entry.update(exp_avg=torch.zeros(3)),
+        entry.pop("exp_avg_codes"),
+    ),
+    "both 'exp_avg' and 'exp_avg_codes'": lambda entry, group: entry.update(exp_avg=torch.zeros(SHAPE)),
     "its 'exp_avg_scales' has shape": lambda entry, group: entry.update(exp_avg_scales=torch.zeros(1, 1)),
     "something has cast them": lambda entry, group: entry.update(
         exp_avg_codes=entry["exp_avg_codes"].float()
@@ -207,18 +226,18 @@ def test_users_state_dict_hooks_see_the_whole_state():
 
 def test_format_1_still_opens():
     """The file holds a state dict from after three steps with the same gradients."""
-    saved = torch.load(Path(__file__).parents[1] / "fixtures/optimizer-1.pt", weights_only=True)
-    params = [parameter(weights) for weights in saved["weights"]]
+    fixture = torch.load(Path(__file__).parents[1] / "fixtures/optimizer-1.pt", weights_only=True)
+    params = [parameter(weights) for weights in fixture["weights"]]
     optimizer = optim.AdamW([{"params": [param]} for param in params])
-    optimizer.load_state_dict(saved["state_dict"])
+    optimizer.load_state_dict(fixture["state_dict"])
     assert_identical(
-        [optimizer.state[param] for param in params], list(saved["state_dict"]["state"].values())
+        [optimizer.state[param] for param in params], list(fixture["state_dict"]["state"].values())
     )
     assert (optimizer.skipped_steps, [group["state_bits"] for group in optimizer.param_groups]) == (
         1,
         [8, 32],
     )
-    for entry, grad in zip(optimizer.stock_state_dict()["state"].values(), saved["grads"], strict=True):
+    for entry, grad in zip(optimizer.stock_state_dict()["state"].values(), fixture["grads"], strict=True):
         torch.testing.assert_close(entry["exp_avg"], (1 - 0.9**3) * grad.float(), rtol=0.3, atol=1e-4)
         torch.testing.assert_close(
             entry["exp_avg_sq"], (1 - 0.999**3) * grad.float() ** 2, rtol=0.3, atol=1e-9

@@ -88,3 +88,15 @@ def test_a_model_without_batch_norm_leaves_the_loader_unread():
     loader = failing()
     update_bn(loader, nn.Linear(1, 1))
     assert next(loader).tolist() == [[4], [6]]
+
+
+def test_a_layer_that_the_model_keeps_frozen_stays_as_it_is():
+    class Frozen(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model = nn.Sequential(Frozen(1, eps=1e-12), nn.BatchNorm1d(1))
+    model[0].running_mean.fill_(1)
+    model[0].running_var.fill_(4)
+    update_bn([column(5, 9)], model)
+    assert [statistics(layer) for layer in model] == [(1, 4), (3, 2)]

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from thalweg._sampling import Sampling
 from thalweg._tensors import is_sharded, local
 from thalweg.averaging import _follow
 from thalweg.averaging._sawtooth import SawtoothLR
+from thalweg.averaging._tracked import Tracked
 from thalweg.optim._base import Optimizer
 
 FORMAT = 1
@@ -27,7 +28,8 @@ class Average:
 
     With a Thalweg optimizer it is updated in the step's own pass, with any other by a hook, and with none
     by `update()`. Step i is sampled if i > start and i - start is a multiple of `every`. Skipped steps are
-    not counted. `device="cpu"` keeps the average of a GPU model in pinned memory.
+    not counted. `params` chooses some of the model's parameters. `device="cpu"` keeps the average of a GPU
+    model in pinned memory.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Average:
         start: int,
         every: int,
         at: SawtoothLR | None,
+        params: Iterable[Tensor] | None,
         device: Device,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -51,8 +54,7 @@ class Average:
         self._schedule = at
         self._position: int | None = None  # The schedule's, at the last step.
         self._sampling = Sampling(decay, start, every, on_cpu=device is not None)
-        self._slots: dict[str, tuple[dict[str, Any], str]] = {}
-        self._sharded_modules: list[Any] = []
+        self._tracked = Tracked(self._model, params, self._sampling)
         self._driver = Driver()
         self._is_applied = False
         self._start_following()
@@ -93,7 +95,7 @@ class Average:
                 f"start={sampling.start} and every={sampling.every}"
                 + ("" if self._schedule is None else ", at the schedule's low points")
             )
-        params = self._refresh()
+        params = self._tracked.refresh()
         with _model.restoring(self._model, params, via_cpu=self._sampling.on_cpu):
             self._is_applied = True
             try:
@@ -107,10 +109,10 @@ class Average:
         """Tensors and plain values. As with a module's, the tensors are the live ones and not copies."""
         sampling = self._sampling
         weights = {}
-        for index, (name, param) in enumerate(zip(self._slots_now(), self._refresh(), strict=True)):
+        for index, (name, param) in enumerate(self._named_params().items()):
             shard = sampling.fit(index)
             weights[name] = _shards.placed_like(param, shard, param.shape) if is_sharded(param) else shard
-        self._wait_for_gpus()
+        sampling.wait_for_gpus()
         return {
             "thalweg_format": FORMAT,
             "decay": sampling.decay,
@@ -123,10 +125,10 @@ class Average:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in a saved average and its options. If they do not fit, raise ValueError and do nothing."""
-        params = dict(zip(self._slots_now(), self._refresh(), strict=True))
+        params = self._named_params()
         self._check_saved(state_dict, params)
         sampling = self._sampling
-        self._wait_for_gpus()
+        sampling.wait_for_gpus()
         for index, name in enumerate(params):
             _model.assign(sampling.fit(index), local(state_dict["weights"][name]))
         _model.assign(sampling.counts, state_dict["counts"])
@@ -156,41 +158,16 @@ class Average:
                 f"{len(odd)} parameters are in only the model or the saved average, such as '{odd[0]}'"
             )
         for name, param in params.items():
-            found, wanted = (
-                (tuple(t.shape), getattr(t, "placements", "")) for t in (saved["weights"][name], param)
-            )
-            if found != wanted:
+            weights = saved["weights"][name]
+            if weights.shape != param.shape:
                 raise ValueError(
-                    f"the saved '{name}' has shape {found[0]}{found[1]}, not {wanted[0]}{wanted[1]}"
+                    f"the saved '{name}' has shape {tuple(weights.shape)}, not {tuple(param.shape)}"
                 )
+            _shards.check_placed_alike(f"the saved '{name}'", weights, param)
 
-    def _wait_for_gpus(self) -> None:
-        """Kernels write pinned accumulators with no word to the CPU."""
-        if self._sampling.on_cpu:
-            for device in {param.device for param in self._sampling.params if param.is_cuda}:
-                torch.cuda.synchronize(device)
-
-    def _slots_now(self) -> dict[str, tuple[dict[str, Any], str]]:
-        """Where each parameter is held. Looked for on first use, once wrappers have had their way with it."""
-        if not self._slots:
-            self._sharded_modules = _model.sharded_modules(self._model)
-            _model.reshard(self._sharded_modules)
-            for name, param in self._model.named_parameters():
-                if param.is_floating_point() or param.is_complex():
-                    path, _, key = name.rpartition(".")
-                    self._slots[name.replace("_orig_mod.", "")] = (
-                        self._model.get_submodule(path)._parameters,
-                        key,
-                    )
-            self._sampling.accumulators = [None] * len(self._slots)
-        return self._slots
-
-    def _refresh(self) -> list[Tensor]:
-        """Fetch the parameters anew, since they may have been replaced."""
-        slots = self._slots_now()
-        _model.reshard(self._sharded_modules)
-        self._sampling.params = [holder[key] for holder, key in slots.values()]
-        return self._sampling.params
+    def _named_params(self) -> dict[str, Tensor]:
+        params = self._tracked.refresh()
+        return dict(zip(self._tracked.names, params, strict=True))
 
     def _check_not_applied(self, action: str) -> None:
         if self._is_applied:
@@ -213,7 +190,7 @@ class Average:
 
     def _plan(self, *, forced: bool) -> Sampling:
         self._check_not_applied("take a sample" if forced else "step")
-        self._refresh()
+        self._tracked.refresh()
         self._sampling.forced = forced
         self._sampling.due = forced or self._is_due()
         return self._sampling
@@ -232,11 +209,7 @@ class Average:
         self._driver.run(Work(self._describe, state, [self._plan(forced=forced)], found_inf=skipped))
 
     def _describe(self, param: Tensor) -> str:
-        return next(
-            f"parameter '{name}'"
-            for name, p in zip(self._slots, self._sampling.params, strict=True)
-            if p is param
-        )
+        return next(f"parameter '{name}'" for name, other in self._named_params().items() if other is param)
 
 
 class SWA(Average):
@@ -253,13 +226,16 @@ class SWA(Average):
         start: int = 0,
         every: int = 1,
         at: SawtoothLR | None = None,
+        params: Iterable[Tensor] | None = None,
         device: Device = None,
     ) -> None:
         if at is not None and not isinstance(at, SawtoothLR):
             raise TypeError(f"at is a {type(at).__name__}; it must be the SawtoothLR itself")
         if at is not None and every != 1:
             raise ValueError(f"every is {every}; with at= it must be 1, since the schedule chooses the steps")
-        super().__init__(model, optimizer, decay=None, start=start, every=every, at=at, device=device)
+        super().__init__(
+            model, optimizer, decay=None, start=start, every=every, at=at, params=params, device=device
+        )
 
 
 class EMA(Average):
@@ -273,10 +249,18 @@ class EMA(Average):
         *,
         start: int = 0,
         every: int = 1,
+        params: Iterable[Tensor] | None = None,
         device: Device = None,
     ) -> None:
         super().__init__(
-            model, optimizer, decay=float(decay), start=start, every=every, at=None, device=device
+            model,
+            optimizer,
+            decay=float(decay),
+            start=start,
+            every=every,
+            at=None,
+            params=params,
+            device=device,
         )
 
     @property

@@ -46,9 +46,12 @@ def update_bn(
     if device is None:
         device = next(model.parameters(), next(model.buffers())).device
 
-    tallies = [_Tally(layer) for layer in layers]
     with _model.restoring(model), contextlib.ExitStack() as undo, torch.no_grad():
         model.train()
+        layers = [layer for layer in layers if layer.training]  # A model's own train() may keep some frozen.
+        if not layers:
+            return
+        tallies = [_Tally(layer) for layer in layers]
         for layer, tally in zip(layers, tallies, strict=True):
             undo.callback(setattr, layer, "momentum", layer.momentum)
             undo.enter_context(layer.register_forward_hook(tally.add_batch))
@@ -72,7 +75,7 @@ def _group_of(model: nn.Module) -> "dist.ProcessGroup | None":
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return module.process_group
     if _model.sharded_modules(model):
-        _model.reshard(_model.sharded_modules(model))
+        _model.reshard(model)
         mesh = next(param.device_mesh for param in model.parameters() if hasattr(param, "device_mesh"))
         return _shards.group_of(mesh)
     return None

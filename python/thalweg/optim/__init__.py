@@ -4,6 +4,7 @@ Any other name, such as `lr_scheduler` or `LBFGS`, is PyTorch's own, so `from th
 replace `from torch import optim`.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -27,6 +28,9 @@ __all__ = [
 
 for _name in __all__:
     globals()[_name].__module__ = __name__  # Pickles then name the public module.
+
+for _name in ("lr_scheduler", "swa_utils"):
+    sys.modules[f"{__name__}.{_name}"] = getattr(torch.optim, _name)  # For `from thalweg.optim.NAME import`.
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """State dicts: what leaves an optimizer, and what may enter one."""
 
 import copy
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,10 +39,15 @@ def export(optimizer: "Optimizer", state_dict: StateDict) -> None:
     for key, (index, _) in _params(optimizer.param_groups, state_dict["param_groups"]).items():
         if entry := state.get(key):
             state[key] = {name: _exported(name, value) for name, value in entry.items()}
-            # PyTorch would take the zero buffer that a skipped first step leaves for one in use, and dampen.
-            if optimizer.param_groups[index].get("dampening") and state[key].get("step") == 0:
+            if optimizer._rule == "SGD" and _is_absent_in_pytorch(state[key], optimizer.param_groups[index]):
                 del state[key]
     state_dict["param_groups"][0]["skipped_steps"] = int(optimizer.skipped_steps)
+
+
+def _is_absent_in_pytorch(entry: _state.Entry, group: dict[str, Any]) -> bool:
+    """For SGD. A count alone has no effect, and would be a key that an unused parameter lacks. And PyTorch
+    would take the zero buffer that a skipped first step leaves for one in use, and dampen the next."""
+    return entry.keys() == {"step"} or bool(group["dampening"] and entry.get("step") == 0)
 
 
 def _exported(name: str, value: Any) -> Any:
@@ -93,7 +99,7 @@ class Load:
 
     def put_back(self, optimizer: "Optimizer") -> None:
         optimizer.state.update(self._entries)
-        optimizer._driver.report[0] = self._skipped_steps
+        optimizer._driver.report = optimizer._driver.report.new_tensor([self._skipped_steps, math.nan])
 
 
 def _merged(optimizer: "Optimizer", live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +108,7 @@ def _merged(optimizer: "Optimizer", live: dict[str, Any], saved: dict[str, Any])
         raise ValueError(
             f"the state has format {saved['thalweg_format']!r}, and this release reads format {FORMAT}"
         )
-    group = {key: live[key] for key in optimizer.defaults} | saved
+    group = {key: live[key] for key in optimizer.defaults if key in live} | saved
     group |= {key: live[key] for key, default in OWN_DEFAULTS.items() if live[key] != default}
     group |= optimizer._fixed_options
     _core.check_group(optimizer._rule, group)
@@ -119,7 +125,9 @@ def _loaded(
     # Copy what is still the caller's, unless it is this optimizer's own and was loaded in place.
     live = optimizer.state.get(param, {})
     for key, value in entry.items():
-        if value is not live.get(key) and _shares_memory(value, saved.get(key)):
+        if value is not live.get(key) and _shares_memory(
+            value, saved.get(key, saved.get(key.removesuffix("_codes")))
+        ):
             entry[key] = value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
     return entry
 

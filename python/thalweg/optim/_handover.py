@@ -20,6 +20,8 @@ def hand_over(optimizer: "Optimizer", pairs: list[tuple[dict[str, Any], Tensor]]
             _check(optimizer, group, param)
             groups[id(group)] = {**group, "params": [], "fused": None}
         groups[id(group)]["params"].append(param)
+        if param.is_conj() or param.is_neg():
+            groups[id(group)]["foreach"] = False  # The default on a GPU, which cannot write to such a view.
     for group, param in pairs:
         if entry := optimizer.state.get(param):
             optimizer.state[param] = _as_stock(group, param, entry)

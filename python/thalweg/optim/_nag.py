@@ -1,15 +1,16 @@
 """Nesterov's method in the forms that PyTorch lacks."""
 
+import functools
 from collections.abc import Callable
 from typing import Literal
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg import _core
+from thalweg import _core, _model
 from thalweg._linear import Linear
 from thalweg._norm import NormGroup
+from thalweg._tensors import local
 from thalweg.optim._base import Loss, Optimizer
 
 
@@ -42,14 +43,18 @@ class NAG(Optimizer):
     ) -> None:
         super().__init__(locals())
 
+    @functools.cached_property
+    def _linear(self) -> Linear:
+        return Linear()
+
     def _evaluate(self, closure: Callable[[], Loss] | None) -> Loss | None:
         groups = [group for group in self.param_groups if group["form"] == "look-ahead"]
-        if groups and closure is None:
+        # At lr = 0 there is no shift, which lets torch.distributed.checkpoint create the state.
+        if closure is None and any(group["lr"] != 0 for group in groups):
             raise ValueError(
                 "look-ahead NAG needs the gradient at a shifted point: call step(closure), or use "
                 "form='difference' or SGD(nesterov=True), which are the same method"
             )
-        linear = Linear()
         unshifted: dict[Tensor, Tensor] = {}
         try:
             for group in groups:
@@ -58,10 +63,9 @@ class NAG(Optimizer):
                 for param in group["params"]:
                     if self.state.get(param) and param not in unshifted:
                         self._conform(group, param)
-                        unshifted[param] = param.detach().clone()
-                        linear.combine([param, self.state[param]["momentum_buffer"]], [1, shift], param)
+                        unshifted[param] = local(param).detach().clone()
+                        self._linear.combine([param, self.state[param]["momentum_buffer"]], [1, shift], param)
             return super()._evaluate(closure)
         finally:
-            with torch.no_grad():
-                for param, saved in reversed(unshifted.items()):
-                    param.copy_(saved)
+            for param, saved in reversed(unshifted.items()):
+                _model.assign(param, saved)

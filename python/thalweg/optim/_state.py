@@ -20,13 +20,15 @@ def conformed(rule: str, group: dict[str, Any], param: Tensor, old: Mapping[str,
     Tensors that have that form already are kept, not copied. Raises ValueError if `old` cannot be this
     parameter's state.
     """
+    if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError("each replay would make its state anew: take an ordinary step before capturing one")
     narrow = group["state_bits"] == 8 and _narrows(param)
     states, product, remainder = _layout(rule, group, param, narrow=narrow)
     entry = {key: value for key, value in old.items() if value is not None}
     fresh = not entry
     if rule == "SGD":
         # PyTorch's SGD keeps no count, and takes a missing buffer to mean the first step with momentum.
-        started = _holds(entry, "momentum_buffer")
+        started = "momentum_buffer" in entry or "momentum_buffer_codes" in entry
         entry.setdefault("step", int(started))
         fresh = not started
         if fresh and states[0][1] is not None:
@@ -74,10 +76,6 @@ def _layout(
     return _core.layout(rule, group, gpu, str(param.dtype.to_real()).removeprefix("torch."), narrow)
 
 
-def _holds(entry: Entry, name: str) -> bool:
-    return name in entry or f"{name}_codes" in entry
-
-
 def _require(entry: Entry, name: str) -> Any:
     if name not in entry:
         raise ValueError(
@@ -110,18 +108,19 @@ def _checked(name: str, value: Any, shape: tuple[int, ...], param: Tensor) -> Te
         raise ValueError(f"its '{name}' is a {type(value).__name__}, not a tensor")
     if value.shape != shape:
         raise ValueError(f"its '{name}' has shape {tuple(value.shape)}; it must have {tuple(shape)}")
-    found, wanted = getattr(value, "placements", None), getattr(param, "placements", None)
-    if found != wanted:
-        raise ValueError(f"its '{name}' has placements {found} but the parameter has {wanted}")
+    _shards.check_placed_alike(f"its '{name}'", value, param)
     return value.detach() if value.requires_grad else value
 
 
 def _take(entry: Entry, name: str, param: Tensor) -> tuple[Tensor, Tensor | None]:
     """Remove one state from the entry, in whichever format it is there, and return its values and scales."""
-    if name in entry or not _holds(entry, name):
-        # Plain numbers are the newer, if PyTorch has stepped the parameter since it had codes.
-        entry.pop(f"{name}_codes", None)
-        entry.pop(f"{name}_scales", None)
+    if name in entry and f"{name}_codes" in entry:
+        # A full state dict is merged with the optimizer's own empty state, and either could be the real one.
+        raise ValueError(
+            f"its state has both '{name}' and '{name}_codes'. With torch.distributed.checkpoint, build the "
+            "optimizer with the state_bits that it was saved with, and change that after loading"
+        )
+    if f"{name}_codes" not in entry:
         _require(entry, name)
         values = _checked(name, entry.pop(name), param.shape, param)
         if values.is_complex() != param.is_complex() or not (

@@ -38,10 +38,7 @@ class Borrowed:
     def load(self, state: Mapping[str, Tensor]) -> None:
         self._holds_fixed = False
         for name in state.keys() & self._targets.keys():
-            target = self._targets[name]
-            # An expanded buffer, such as position ids, can be written only through its distinct elements.
-            distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in target.stride())
-            _model.assign(target.detach()[distinct], state[name][distinct])
+            _model.assign(self._targets[name], state[name])
 
 
 @contextlib.contextmanager
