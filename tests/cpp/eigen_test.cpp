@@ -25,7 +25,7 @@ Columns numbers(Eigen::Index rows, Eigen::Index columns, unsigned seed = 1) {
 template <class Weight, class Grad>
 void expect_steps(Weight&& weight, const Grad& grad) {
   const Columns start = weight;
-  const Columns g = grad;
+  const Columns& g = grad;
   Optimizer optimizer(Sgd{.lr = 1, .momentum = 0.5});
   optimizer.add("w", std::forward<Weight>(weight), grad);
   Average& average = optimizer.follow(Swa{});
