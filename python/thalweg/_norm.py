@@ -35,13 +35,6 @@ class GlobalNorm:
         self._parts = torch.empty(0, dtype=torch.float64, device="cpu")
         self._agreed = group is not None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "GlobalNorm":
-        return GlobalNorm(self.group)
-
-    def __reduce__(self) -> tuple[type["GlobalNorm"], tuple[NormGroup]]:
-        # A process group cannot be pickled. Without it, the next step asks for one if it is needed.
-        return GlobalNorm, ("local" if self.group == "local" else None,)
-
     def shard(self, param: Any, grad: Any) -> tuple[Tensor, int, int, bool]:
         """See `_Host.shard` in _core.pyi."""
         known = self._shards.get(id(param))

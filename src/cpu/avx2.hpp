@@ -1,7 +1,7 @@
 #pragma once
 
 // The conversions that compilers vectorise badly, because they mix 8-, 16- and 32-bit lanes: by hand they
-// take half the instructions. Each function does a leading part of its elements, to the same bits as
+// take 40% fewer instructions. Each function does a leading part of its elements, to the same bits as
 // src/formats, and returns how many. Without AVX2 that is none. Part of kernels.cpp.
 
 #if defined(__AVX2__)

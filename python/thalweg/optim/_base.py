@@ -1,17 +1,18 @@
 """What all our optimizers share: PyTorch's interface on one side, one call to the engine on the other."""
 
 import contextlib
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from thalweg import _core
 from thalweg._driver import Driver, Work, not_compiled
-from thalweg._norm import GlobalNorm
+from thalweg._norm import GlobalNorm, NormGroup
 from thalweg.optim import _checkpoint, _state
 from thalweg.optim._handover import hand_over
 
@@ -48,19 +49,34 @@ class Optimizer(torch.optim.Optimizer):
         """Take a subclass constructor's `locals()`."""
         defaults = {key: value for key, value in arguments.items() if key not in ("self", "__class__")}
         params = defaults.pop("params")
-        self._norm = GlobalNorm(defaults.pop("grad_norm_group"))
-        self._driver = Driver()
-        self._averages: weakref.WeakSet[Average] = weakref.WeakSet()
+        self._start(defaults.pop("grad_norm_group"))
         defaults |= self._fixed_options | {"thalweg_format": _checkpoint.FORMAT}
         _core.check_group(self._rule, defaults)
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_norm": self._norm, "_driver": self._driver}
+        # Plain values only, so that a pickle depends on none of our inner classes. A process group cannot be
+        # pickled; without it, the next clipped step says so if it is needed.
+        group = "local" if self._norm.group == "local" else None
+        return super().__getstate__() | {"thalweg": {"report": self._driver.report, "grad_norm_group": group}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """`load_state_dict` calls this too, with nothing of ours in the state."""
+        state = dict(state)
+        if (ours := state.pop("thalweg", None)) is not None:
+            self._start(ours["grad_norm_group"], ours["report"])
         super().__setstate__(state)
-        vars(self).setdefault("_averages", weakref.WeakSet())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin._norm = GlobalNorm(self._norm.group)
+        return twin
+
+    def _start(self, norm_group: NormGroup, report: Tensor | None = None) -> None:
+        self._norm = GlobalNorm(norm_group)
+        self._driver = Driver(report)
+        self._averages: weakref.WeakSet[Average] = weakref.WeakSet()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
