@@ -82,6 +82,8 @@ struct Control {
 /// Throws std::invalid_argument if an option is out of range or a scalar is on another device.
 void validate(const Control& control);
 
+inline constexpr int gram_columns = 3;
+
 /// Runs kernels over views. It owns only scratch memory, which stops growing once warm. Use it from one
 /// thread at a time, and keep it alive while a CUDA graph that captured it is in use.
 ///
@@ -90,7 +92,7 @@ void validate(const Control& control);
 class Engine {
  public:
   /// `gram` takes at most this many points.
-  static constexpr std::size_t max_gram_points = 16;
+  static constexpr std::size_t max_gram_points = 32;
 
   Engine();
   Engine(Engine&&) noexcept;
@@ -111,8 +113,9 @@ class Engine {
   void combine(std::span<const TensorView> inputs, std::span<const double> coefficients,
                const TensorView& out, const Execution& execution = {});
 
-  /// Adds ⟨points[i] − origin, points[j] − origin⟩ to entry (i, j) of the row-major float64 matrix `sums`,
-  /// subtracting first, in float64. All share a device.
+  /// The part of the Gram matrix of d[i] = points[i] − origin that a plane needs. Adds ⟨d[i], d[0]⟩,
+  /// ⟨d[i], d[1]⟩ and ⟨d[i], d[i]⟩ to row i of `sums`, a row-major float64 matrix of `gram_columns` columns.
+  /// It subtracts first, in float64. With one point, d[1] is d[0]. All share a device.
   void gram(const TensorView& origin, std::span<const TensorView> points, const TensorView& sums,
             const Execution& execution = {});
 

@@ -28,5 +28,5 @@ class Linear:
         return out
 
     def gram(self, origin: Tensor, points: Sequence[Tensor], sums: Tensor) -> None:
-        """Add the inner products of up to 16 `points - origin` to the float64 matrix `sums`."""
+        """Add to the float64 `sums`, of three columns, as `Engine::gram` in engine.hpp describes."""
         self._engine.gram(origin, points, sums)

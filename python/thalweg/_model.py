@@ -1,6 +1,7 @@
 """Borrowing a user's model: finding its parameters, and giving it back exactly as it was."""
 
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -23,9 +24,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def sharded_modules(model: nn.Module) -> list[Any]:
     """The modules under FSDP2, which hold gathered copies of their parameters until `reshard()`."""
-    return [
-        module for module in model.modules() if any(c.__name__ == "FSDPModule" for c in type(module).__mro__)
-    ]
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # Importing it is slow, and its users already have.
+    return [] if fsdp is None else [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)]
 
 
 def reshard(model: nn.Module) -> None:
@@ -60,7 +60,8 @@ def restoring(model: nn.Module, params: Iterable[Tensor] = (), *, via_cpu: bool 
         if model.training != modes[0]:
             model.train(modes[0])  # Some modules merge weights or keep a cache while they evaluate.
         for module, mode, own in zip(modules, modes, buffers, strict=True):
-            module.training = mode
+            if module.training != mode:
+                module.training = mode
             for key in [key for key in dict(module._buffers) if key not in own]:
                 del module._buffers[key]  # A forward pass may have added or replaced some.
             for key, buffer in own.items():

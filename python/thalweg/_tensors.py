@@ -34,7 +34,7 @@ def kind_of(cls: type[Any]) -> Kind:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return kind_of(type(tensor)) is Kind.SHARDED
+    return type(tensor) is not Tensor and kind_of(type(tensor)) is Kind.SHARDED
 
 
 def local(tensor: Tensor) -> Tensor:

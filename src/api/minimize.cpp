@@ -118,9 +118,9 @@ class Descent {
   void assign(const TensorView& to, const TensorView& from) { api::assign(engine_, to, from, execution_); }
 
   double norm_of(const TensorView& tensor) {
-    double square = 0;
-    engine_.gram(zeros_.view(), {&tensor, 1}, std::span(&square, 1), execution_);
-    return std::sqrt(square);
+    std::array<double, gram_columns> products{};
+    engine_.gram(zeros_.view(), {&tensor, 1}, std::span(products), execution_);
+    return std::sqrt(products[0]);
   }
 
   bool is_finite(const Progress& progress) {

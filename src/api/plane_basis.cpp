@@ -23,10 +23,7 @@ struct Products {
   }
 };
 
-/// Only three products of each point are wanted, and a Gram matrix of k more points has (k + 2)(k + 3)/2.
-/// The cost of a point is least near this k.
-constexpr std::size_t points_per_call = 4;
-constexpr std::size_t max_side = 2 + points_per_call;
+constexpr std::size_t max_points = Engine::max_gram_points;
 
 /// A triangle flatter than this loses more than six digits of y to cancellation in float64.
 constexpr double least_height = 1e-5;
@@ -91,7 +88,7 @@ struct Projector::Parts {
   /// The products of each tensor. The first, whose own are all 0, gets those of the zero vector instead.
   std::vector<Products> measure(std::span<const TensorView> tensors, const Execution& execution) {
     const TensorView& origin = tensors[0];
-    std::array<double, max_side * max_side> sums{};
+    std::array<double, max_points * gram_columns> sums{};
     Scratch& memory = scratch[origin.device.index];
     if (!memory.sums.present()) {
       memory = {{api::vector_of(1, origin.device), DType::float64, execution},
@@ -102,26 +99,28 @@ struct Projector::Parts {
     const std::vector<std::int64_t> no_strides(shape.size());
     // The CPU reads a broadcast value one element at a time, so slices get real zeros. Being never written,
     // these all lie in one physical page.
-    static std::array<float, 1 << 17> zeros{};
+    static std::array<float, 1 << 18> zeros{};
     const TensorView zero = !origin.device.is_cuda() && std::cmp_less_equal(origin.size, zeros.size())
                                 ? TensorView(std::span(zeros)).with_shape(shape)
                                 : memory.zero.view().with_shape(shape, no_strides);
 
     std::vector<Products> products(tensors.size());
-    for (std::size_t first = 3; first <= tensors.size(); first += points_per_call) {
+    for (std::size_t first = 3; first <= tensors.size(); first += max_points - 2) {
       std::vector<std::size_t> chosen{1, 2};
       std::vector<TensorView> views{tensors[1], tensors[2]};
-      for (std::size_t i = first; i <= tensors.size() && views.size() < max_side; ++i) {
+      for (std::size_t i = first; i <= tensors.size() && views.size() < max_points; ++i) {
         chosen.push_back(i % tensors.size());
         views.push_back(i < tensors.size() ? tensors[i] : zero);
       }
-      const std::size_t side = views.size();
+      const std::size_t rows = views.size();
       sums.fill(0);
       memory.sums.write(sums.data(), execution);
-      engine.gram(origin, views, {std::span(memory.sums.numbers(), side * side), origin.device}, execution);
+      engine.gram(origin, views, {std::span(memory.sums.numbers(), rows * gram_columns), origin.device},
+                  execution);
       memory.sums.read(sums.data(), execution);
-      for (std::size_t i = 0; i < side; ++i) {
-        products[chosen[i]] = {sums[i * side], sums[i * side + 1], sums[i * side + i]};
+      for (std::size_t i = 0; i < rows; ++i) {
+        products[chosen[i]] = {sums[i * gram_columns], sums[i * gram_columns + 1],
+                               sums[i * gram_columns + 2]};
       }
     }
     return products;

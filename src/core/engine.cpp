@@ -23,8 +23,13 @@ struct Signature {
       : rule(group.rule.index()),
         states(),
         live_options{group.lr.data, group.betas[0].data, group.betas[1].data} {
-    const auto all = state_of(group.rule);
-    std::transform(all.begin(), all.end(), states.begin(), [](const rules::State& s) { return s.narrowest; });
+    std::visit(
+        [&](const auto& options) {
+          const auto own = options.state();
+          std::transform(own.begin(), own.end(), states.begin(),
+                         [](const rules::State& s) { return s.narrowest; });
+        },
+        group.rule);
   }
   bool operator==(const Signature&) const = default;
 };
@@ -282,7 +287,7 @@ void Engine::gram(const TensorView& origin, std::span<const TensorView> points, 
   if (points.empty() || points.size() > max_gram_points) {
     refuse("a Gram matrix takes 1 to ", max_gram_points, " points; got ", points.size());
   }
-  const auto entries = static_cast<std::int64_t>(points.size() * points.size());
+  const auto entries = static_cast<std::int64_t>(points.size() * gram_columns);
   void* out = core::packed(sums, "Gram matrix", DType::float64, entries, origin.device, Access::write);
   core::Backend& backend = parts_->gather(origin, "origin", Access::read, points, "point", execution);
   if (origin.size > 0) {

@@ -126,7 +126,7 @@ class CpuBackend final : public core::Backend {
 
   void gram(const core::Bundle& bundle, double* sums) override {
     const auto points = static_cast<int>(bundle.operands.size() - 1);
-    const std::int64_t entries = std::int64_t{points} * points;
+    const std::int64_t entries = std::int64_t{points} * gram_columns;
     const std::int64_t chunks = divide_up(bundle.size, chunk_elements);
     partials_.resize(chunks * entries);
     for_each_chunk<KeepSubnormals>(chunks, bundle.size, threads_, [&](std::int64_t chunk) {

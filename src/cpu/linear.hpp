@@ -6,38 +6,46 @@
 
 namespace thalweg::cpu::THALWEG_ISA {
 
-/// A sum kept in a fixed number of lanes, so that it vectorises and every instruction set adds in one order.
-/// Initialise it with `{}`.
-class LaneSum {
+/// `Count` sums, each kept in a fixed number of lanes, so that they vectorise and every instruction set adds
+/// in one order. Initialise it with `{}`.
+template <std::size_t Count, int Lanes>
+class LaneSums {
  public:
-  template <class T>
-  THALWEG_INLINE void add_products(const T* a, const T* b, int count) {
-    std::array<double, lanes> sums = sums_;
+  using Terms = std::array<double, Count>;
+
+  /// Adds terms(i), for each i below `count`.
+  template <class MakeTerms>
+  THALWEG_INLINE void add(int count, const MakeTerms& terms) {
+    auto sums = sums_;
+    const auto add_to_lane = [&](int lane, int i) THALWEG_INLINE_LAMBDA {
+      const Terms these = terms(i);
+      for (std::size_t k = 0; k < Count; ++k) {
+        sums[k][lane] += these[k];
+      }
+    };
     int i = 0;
-    for (; i + lanes <= count; i += lanes) {
+    for (; i + Lanes <= count; i += Lanes) {
       THALWEG_INDEPENDENT_ITERATIONS
-      for (int lane = 0; lane < lanes; ++lane) {
-        sums[lane] += static_cast<double>(a[i + lane]) * static_cast<double>(b[i + lane]);
+      for (int lane = 0; lane < Lanes; ++lane) {
+        add_to_lane(lane, i + lane);
       }
     }
-    sums_ = sums;
     for (; i < count; ++i) {
-      tail_ += static_cast<double>(a[i]) * static_cast<double>(b[i]);
+      add_to_lane(0, i);
     }
+    sums_ = sums;
   }
 
-  [[nodiscard]] THALWEG_INLINE double total() const {
-    double total = tail_;
-    for (const double sum : sums_) {
+  [[nodiscard]] THALWEG_INLINE double total(std::size_t k) const {
+    double total = 0;
+    for (const double sum : sums_[k]) {
       total += sum;
     }
     return total;
   }
 
  private:
-  static constexpr int lanes = 32;
-  std::array<double, lanes> sums_;
-  double tail_;
+  std::array<std::array<double, Lanes>, Count> sums_;
 };
 
 /// Calls visit(values) with a tile as float64 if it is stored so, and otherwise as float32, which is exact.
@@ -53,11 +61,16 @@ THALWEG_INLINE void with_values(const Operand& operand, const Tile& tile, const 
 }
 
 inline double sum_squares(const Operand& operand, const std::int64_t* geometry, Range elements) {
-  LaneSum sum{};
+  LaneSums<1, 32> sum{};
   for_each_tile(geometry, elements, [&](const Tile& tile) {
-    with_values(operand, tile, [&](const auto* values) { sum.add_products(values, values, tile.count); });
+    with_values(operand, tile, [&](const auto* values) {
+      sum.add(tile.count, [=](int i) THALWEG_INLINE_LAMBDA {
+        const double value = values[i];
+        return std::array{value * value};
+      });
+    });
   });
-  return sum.total();
+  return sum.total(0);
 }
 
 inline void combine(const Operand* operands, const double* coefficients, int inputs,
@@ -83,33 +96,36 @@ inline void combine(const Operand* operands, const double* coefficients, int inp
 
 inline void gram(const Operand* operands, int points, const std::int64_t* geometry, Range elements,
                  double* out) {
-  Buffer<double> origin_buffer;
-  std::array<Buffer<double>, Engine::max_gram_points> differences;
-  std::array<LaneSum, Engine::max_gram_points*(Engine::max_gram_points + 1) / 2> sums;  // The lower triangle.
-  const auto entry = [](int p, int q) { return p * (p + 1) / 2 + q; };
-  for (int i = 0; i < entry(points, 0); ++i) {
-    sums[i] = {};
+  std::array<Buffer<double>, 3> buffers;
+  std::array<LaneSums<gram_columns, 16>, Engine::max_gram_points> sums;
+  for (int p = 0; p < points; ++p) {
+    sums[p] = {};
   }
   for_each_tile(geometry, elements, [&](const Tile& tile) {
     const int count = tile.count;
-    const double* origin = load(operands[0], tile, origin_buffer.data());
+    const double* origin = load(operands[0], tile, buffers[2].data());
+    double* const u = buffers[0].data();
+    double* const v = buffers[1].data();
+    for (int p = 0; p < 2; ++p) {
+      with_values(operands[formats::smaller(p + 1, points)], tile,
+                  [=, difference = p == 0 ? u : v](const auto* values) {
+                    THALWEG_INDEPENDENT_ITERATIONS
+                    for (int i = 0; i < count; ++i) {
+                      difference[i] = static_cast<double>(values[i]) - origin[i];
+                    }
+                  });
+    }
     for (int p = 0; p < points; ++p) {
-      double* difference = differences[p].data();
-      with_values(operands[p + 1], tile, [=](const auto* values) {
-        THALWEG_INDEPENDENT_ITERATIONS
-        for (int i = 0; i < count; ++i) {
-          difference[i] = static_cast<double>(values[i]) - origin[i];
-        }
+      with_values(operands[p + 1], tile, [&](const auto* values) {
+        sums[p].add(count, [=](int i) THALWEG_INLINE_LAMBDA {
+          const double d = static_cast<double>(values[i]) - origin[i];
+          return std::array{d * u[i], d * v[i], d * d};
+        });
       });
-      for (int q = 0; q <= p; ++q) {
-        sums[entry(p, q)].add_products(difference, differences[q].data(), count);
-      }
     }
   });
-  for (int p = 0; p < points; ++p) {
-    for (int q = 0; q <= p; ++q) {
-      out[q * points + p] = out[p * points + q] = sums[entry(p, q)].total();
-    }
+  for (int i = 0; i < points * gram_columns; ++i) {
+    out[i] = sums[i / gram_columns].total(i % gram_columns);
   }
 }
 

@@ -80,11 +80,14 @@ void step_as(const core::Job& job, const core::Constants& constants, const core:
   core::with_rule(job.rule, [&]<class R>() { rule = &update<R, T>; });
 
   Prefetcher<T> prefetch;
-  for (const Operand* operand :
-       {&job.weight, &job.grad, &job.remainder, &job.state[0], &job.state[1], &job.state[2]}) {
-    prefetch.add(*operand);
+  if (size_of(job) > tile_size) {
+    for (const Operand* operand :
+         {&job.weight, &job.grad, &job.remainder, &job.state[0], &job.state[1], &job.state[2]}) {
+      prefetch.add(*operand);
+    }
+    core::for_each_sample(job, tables,
+                          [&](const Operand& accumulator, double) { prefetch.add(accumulator); });
   }
-  core::for_each_sample(job, tables, [&](const Operand& accumulator, double) { prefetch.add(accumulator); });
 
   Buffer<T> weight_buffer;
   Buffer<T> grad_buffer;

@@ -192,10 +192,10 @@ class CudaBackend final : public core::Backend {
   void gram(const core::Bundle& bundle, double* sums) override {
     table_.clear();
     const BundleView view = upload(bundle);
-    const std::int64_t entries = std::int64_t{view.others} * view.others;
+    const std::int64_t entries = std::int64_t{view.others} * gram_columns;
     const std::int64_t chunks = divide_up(bundle.size, chunk_elements);
     auto* partials = partials_.reserve<double>(entries * chunks);
-    run(entries * chunks, Gram{view, partials});
+    run(view.others * chunks, Gram{view, partials});
     run(entries, Sum{partials, chunks, sums, true});
   }
 

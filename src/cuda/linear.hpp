@@ -112,39 +112,38 @@ struct Combine {
   }
 };
 
-/// A block takes one entry of the matrix over one chunk. A chunk's blocks are neighbours in the launch, so
-/// all but the first find its elements in the cache.
+/// A block takes one point over one chunk. A chunk's blocks are neighbours in the launch, so all but the
+/// first find the three anchors in the cache.
 struct Gram {
-  using Shared = SumShared;
+  using Shared = std::array<SumShared, gram_columns>;
 
   BundleView bundle;
   double* partials;  ///< Entry by entry, then chunk by chunk.
 
   template <class Thread>
   THALWEG_INLINE void operator()(Thread& thread, Shared& shared) const {
-    const int points = bundle.others;
-    const std::int64_t entries = std::int64_t{points} * points;
-    const std::int64_t chunk = thread.block / entries;
-    const std::int64_t row = thread.block % entries / points;
-    const std::int64_t column = thread.block % points;
-    if (column > row) {
-      return;
-    }
-    double sum = 0;
+    const std::int64_t chunk = thread.block / bundle.others;
+    const std::int64_t point = thread.block % bundle.others;
+    std::array<double, gram_columns> sums{};
     for_each_run<WideRun>(thread.index, bundle.geometry, chunk, bundle.size, [&](const WideRun& run) {
       const auto origin = run.load(bundle.operands[0]);
-      const auto a = run.load(bundle.operands[row + 1]);
-      const auto b = run.load(bundle.operands[column + 1]);
+      const auto first = run.load(bundle.operands[1]);
+      const auto second = run.load(bundle.operands[formats::smaller(2, bundle.others)]);
+      const auto own = run.load(bundle.operands[point + 1]);
       THALWEG_UNROLL
       for (std::size_t i = 0; i < origin.size(); ++i) {
-        sum = ::fma(a[i] - origin[i], b[i] - origin[i], sum);
+        const double d = own[i] - origin[i];
+        sums = {::fma(d, first[i] - origin[i], sums[0]), ::fma(d, second[i] - origin[i], sums[1]),
+                ::fma(d, d, sums[2])};
       }
     });
-    sum = block_sum(thread, shared, sum);
-    if (thread.index == 0) {
-      const std::int64_t chunks = core::divide_up(bundle.size, chunk_elements);
-      partials[(row * points + column) * chunks + chunk] = sum;
-      partials[(column * points + row) * chunks + chunk] = sum;
+    THALWEG_UNROLL
+    for (int column = 0; column < gram_columns; ++column) {
+      const double sum = block_sum(thread, shared[column], sums[column]);
+      if (thread.index == 0) {
+        partials[(point * gram_columns + column) * core::divide_up(bundle.size, chunk_elements) + chunk] =
+            sum;
+      }
     }
   }
 };

@@ -57,7 +57,8 @@ TEST_P(LinearKernels, GramSubtractsFirstAndAdds) {
   for (std::size_t entry = 0; entry < 9; ++entry) {
     long double expected = 1;
     for (std::size_t i = 0; i < size; ++i) {
-      expected += (values[1 + entry / 3][i] - values[0][i]) * (values[1 + entry % 3][i] - values[0][i]);
+      const std::size_t other = entry % 3 == 2 ? entry / 3 : entry % 3;
+      expected += (values[1 + entry / 3][i] - values[0][i]) * (values[1 + other][i] - values[0][i]);
     }
     EXPECT_NEAR(sums.get()[entry], static_cast<double>(expected), 1e-13);
   }
@@ -74,9 +75,9 @@ TEST(LinearArguments, AreChecked) {
   EXPECT_THAT(error_of([&] { engine.combine({&head, 1}, Doubles{2}, all); }), HasSubstr("shape (2)"));
   EXPECT_THAT(error_of([&] { engine.combine({&all, 1}, Doubles{2, 2}, all); }), HasSubstr("2 coefficients"));
   EXPECT_THAT(error_of([&] { engine.gram(all, std::vector(2, all), std::span(sums)); }),
-              HasSubstr("must be 4"));
-  EXPECT_THAT(error_of([&] { engine.gram(all, std::vector(17, all), std::span(sums)); }),
-              HasSubstr("1 to 16"));
+              HasSubstr("must be 6"));
+  EXPECT_THAT(error_of([&] { engine.gram(all, std::vector(33, all), std::span(sums)); }),
+              HasSubstr("1 to 32"));
   EXPECT_THAT(x, ElementsAre(1, 2, 3));
 }
 

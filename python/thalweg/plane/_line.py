@@ -32,13 +32,13 @@ class Line:
     ) -> None:
         self._anchors = Anchors([w1, w2], labels, exclude, key)
         first, last = self._anchors.states
-        linear, total = Linear(), torch.zeros((1, 1), dtype=torch.float64, device="cpu")
+        linear, total = Linear(), torch.zeros(3, dtype=torch.float64, device="cpu")
         for name in self._anchors.vector:
             linear.gram(first[name], [last[name]], total)
-            if not total.isfinite():
+            if not total[0].isfinite():
                 label = self._anchors.labels[bool(first[name].isfinite().all())]
                 raise ValueError(f"{label}: tensor {name!r} holds a NaN or an infinity")
-        self.length = math.sqrt(total)
+        self.length = math.sqrt(total[0])
         """The distance between the ends."""
         if self.length == 0:
             raise ValueError(

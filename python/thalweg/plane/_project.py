@@ -13,12 +13,12 @@ from thalweg.plane._results import Position
 
 Slice = tuple[str, int, int]
 
-# A slice is multiplied while it is still in the cache of the thread that read it; src/api/plane_basis.cpp is
-# fastest up to this size. The tasks are fixed and merged in order, so the thread count changes no bit.
-_SLICE = 1 << 17
-_TASK = 16 * _SLICE
+# A slice stays in the last cache between its reading and its products, and is long enough that the threads
+# seldom wait for Python's lock. The tasks are fixed and merged in order, so the thread count changes no bit.
+_SLICE = 1 << 18
+_TASK = 8 * _SLICE
 _MAX_THREADS = 4
-_POINTS_PER_PASS = 23  # With the anchors, at most 26 MB of float64 slices for each thread.
+_POINTS_PER_PASS = 23  # With the anchors, at most 52 MB of float64 slices for each thread.
 
 
 def project(
