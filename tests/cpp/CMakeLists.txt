@@ -14,7 +14,7 @@ if(NOT Eigen3_FOUND)
 endif()
 add_library(thalweg_test_objects OBJECT ${sources})
 thalweg_internal(thalweg_test_objects)
-target_compile_options(thalweg_test_objects PRIVATE -O1)
+target_compile_options(thalweg_test_objects PRIVATE -O0)  # They take longer to optimise than to run.
 target_compile_definitions(thalweg_test_objects PRIVATE THALWEG_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 target_link_libraries(thalweg_test_objects PUBLIC GTest::gmock_main OpenMP::OpenMP_CXX)
 if(Eigen3_FOUND)
