@@ -252,7 +252,7 @@ nb::tuple Stepper::prepare(std::string_view rule, const nb::list& groups, const 
     max_grad_norm_ = shared.max_grad_norm;
     walk.add_group(rule_named(rule), groups[g], shared);
   }
-  if (averages.size() > 0) {
+  if (nb::len(averages) > 0) {
     walk.add_averages(averages);
   }
   try {

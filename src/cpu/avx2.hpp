@@ -30,7 +30,6 @@ THALWEG_INLINE int encode(For<Format> /*format*/, Rest... /*rest*/) {
 }
 
 #if defined(__AVX2__)
-// NOLINTBEGIN(portability-simd-intrinsics)
 
 using Words = __m256i;
 
@@ -247,7 +246,6 @@ THALWEG_INLINE int encode(For<formats::SignedBlocks> /*format*/, int count, cons
   return i;
 }
 
-// NOLINTEND(portability-simd-intrinsics)
 #endif
 
 }  // namespace thalweg::cpu::THALWEG_ISA::by_hand
