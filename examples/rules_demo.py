@@ -86,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("out"))
     path = parser.parse_args().out / "loss-curves.png"
+    torch.set_num_threads(1)  # The network is too small for more to help.
     data, console = digits.load(), Console()
     runs = {}
     for name, (rule, options) in track(RULES.items(), "Training", console=console):
