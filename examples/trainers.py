@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 import thalweg
 from thalweg.averaging import Average
@@ -18,12 +19,12 @@ class SaveAverage(transformers.TrainerCallback):
         self.average = average
         if resume_from is not None:
             state = average.state_dict()
-            dcp.load(state, checkpoint_id=Path(resume_from, "average"))
+            load(state, checkpoint_id=Path(resume_from, "average"))
             average.load_state_dict(state)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}", "average")
-        dcp.save(self.average.state_dict(), checkpoint_id=folder)  # Right for one rank, replicas and shards.
+        save(self.average.state_dict(), checkpoint_id=folder)  # Right for one rank, replicas and shards.
 
 
 class KeepAverage(lightning.Callback):
