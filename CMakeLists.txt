@@ -32,7 +32,7 @@ function(thalweg_internal target)
 endfunction()
 
 # All but the CUDA runtime, for which the tests have a stand-in.
-file(GLOB thalweg_sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp)
+file(GLOB thalweg_sources CONFIGURE_DEPENDS src/engine/*.cpp src/geometry/*.cpp src/plan/*.cpp src/standalone/*.cpp)
 add_library(thalweg_portable OBJECT ${thalweg_sources} src/cpu/backend.cpp src/cpu/dispatch.cpp)
 thalweg_internal(thalweg_portable)
 target_compile_definitions(thalweg_portable PRIVATE THALWEG_VERSION="${PROJECT_VERSION}")
@@ -41,17 +41,17 @@ set(thalweg_objects $<TARGET_OBJECTS:thalweg_portable>)
 
 # The loops are always optimised: without inlining, shared templates would be emitted with wide instructions.
 macro(thalweg_instruction_set name)
-  add_library(thalweg_${name} OBJECT src/cpu/kernels.cpp)
+  add_library(thalweg_${name} OBJECT src/cpu/loops.cpp)
   thalweg_internal(thalweg_${name})
-  target_compile_definitions(thalweg_${name} PRIVATE THALWEG_ISA=${name} THALWEG_KERNELS=${name}_kernels)
+  target_compile_definitions(thalweg_${name} PRIVATE THALWEG_ISA=${name} THALWEG_LOOPS=${name}_loops)
   target_compile_options(thalweg_${name} PRIVATE -O3 -U_GLIBCXX_ASSERTIONS ${ARGN})
-  # Lets GCC move a long rule's branches on its options out of the loop, which otherwise does not vectorise.
-  target_compile_options(thalweg_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=max-unswitch-insns=200>)
+  # A copy of each loop for each choice of a rule's options would be no faster, and takes long to compile.
+  target_compile_options(thalweg_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-unswitch-loops>)
   list(APPEND thalweg_objects $<TARGET_OBJECTS:thalweg_${name}>)
 endmacro()
 thalweg_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  thalweg_instruction_set(avx2 -mavx2)
+  thalweg_instruction_set(avx2 -mavx2 -mf16c)
   thalweg_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()
 

@@ -12,28 +12,41 @@ SECTIONS: dict[str, Callable[[steps.Bench], None]] = {
     "host": steps.host,
     "fusion": steps.fusion,
     "formats": steps.formats,
+    "layouts": steps.layouts,
     "shards": shards.shards,
     "files": lambda _: files.averaging(),
     "planes": lambda _: planes.planes(),
 }
 
 
+QUICK = {
+    "formats": ["gpt2"],
+    "layouts": ["resnet50"],
+    "rules": ["lora", "resnet50"],
+    "fusion": ["lora", "resnet50"],
+    "host": [],
+}
+"""What runs on the CPU with no options: each section, and its shapes."""
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--only", nargs="+", choices=SECTIONS)
+    parser.add_argument("--all", action="store_true", help="every section, on every shape")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--rules", nargs="+", choices=steps.RULES, default=list(steps.RULES))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--in-a-row", type=int, default=1, help="steps to time between waits for the GPU")
     arguments = parser.parse_args()
     usual = ["lora", "resnet50", "gpt2"] if arguments.device == "cpu" else ["lora", "gpt2", "gpt2-large"]
-    bench = steps.Bench(
-        arguments.device, arguments.shapes or usual, arguments.rules, arguments.rounds, arguments.in_a_row
-    )
-    print(describe_machine(bench.device))
-    for name in arguments.only:
-        SECTIONS[name](bench)
+    quick = arguments.device == "cpu" and not (arguments.only or arguments.all)
+    print(describe_machine(arguments.device))
+    for name in QUICK if quick else arguments.only or SECTIONS:
+        shapes = arguments.shapes or (QUICK[name] if quick else usual)
+        SECTIONS[name](
+            steps.Bench(arguments.device, shapes, arguments.rules, arguments.rounds, arguments.in_a_row)
+        )
 
 
 if __name__ == "__main__":

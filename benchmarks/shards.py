@@ -7,30 +7,35 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import thalweg
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.steps import Bench
+from benchmarks.tensors import Model
 from benchmarks.timing import interleaved, print_table
 
 RANKS = 2
 
 
-def _sharded(bench: Bench, shapes: Sequence[Shape]) -> list[nn.Parameter]:
+def _sharded(shapes: Sequence[Shape]) -> list[nn.Parameter]:
     model = nn.Module()
-    model.add_module("params", bench.params(shapes))
+    model.add_module("params", Model(shapes, "cpu").params)
     fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
     params = list(model.parameters())
-    for param in params:
-        param.grad = param.detach() * 0.1
+    _backward(params)
     return params
 
 
+def _backward(params: Sequence[Tensor]) -> None:
+    for param in params:
+        param.grad = param.detach() * 0.1
+
+
 def _step_row(bench: Bench, *, clip: bool) -> Sequence[object]:
-    params, reference = _sharded(bench, SHAPES["gpt2"]), _sharded(bench, SHAPES["gpt2"])
+    params, reference = _sharded(SHAPES["gpt2"]), _sharded(SHAPES["gpt2"])
     ours = thalweg.optim.AdamW(params, max_grad_norm=1.0 if clip else None)
     fused = torch.optim.AdamW(reference, fused=True)
 
@@ -43,18 +48,25 @@ def _step_row(bench: Bench, *, clip: bool) -> Sequence[object]:
     theirs()
     shards = ([param.to_local() for param in side] for side in (params, reference))  # type: ignore[attr-defined]
     torch.testing.assert_close(*shards, rtol=1e-4, atol=1e-6)
-    ms = interleaved({"ours": ours.step, "theirs": theirs}, rounds=bench.rounds, together=True)
+    ms = interleaved(
+        {"ours": ours.step, "theirs": theirs},
+        rounds=bench.rounds,
+        together=True,
+        before=lambda name: _backward(params if name == "ours" else reference),
+    )
     return ["clip + AdamW" if clip else "AdamW", ms["ours"], ms["theirs"], f"{ms['theirs'] / ms['ours']:.2f}"]
 
 
 def _host_row(bench: Bench) -> Sequence[object]:
     count = 1000
-    layouts = {
-        "plain": list(bench.params([(4,)] * count)),
-        "sharded": _sharded(bench, [(4 * RANKS,)] * count),
+    layouts: dict[str, Sequence[Tensor]] = {
+        "plain": Model([(4,)] * count, "cpu").weights,
+        "sharded": _sharded([(4 * RANKS,)] * count),
     }
     steps = {name: thalweg.optim.AdamW(params).step for name, params in layouts.items()}
-    ms = interleaved(steps, rounds=5 * bench.rounds, together=True)
+    ms = interleaved(
+        steps, rounds=5 * bench.rounds, together=True, before=lambda name: _backward(layouts[name])
+    )
     return [time * 1e3 / count for time in (ms["plain"], ms["sharded"], ms["sharded"] - ms["plain"])]
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 import thalweg
 from benchmarks.limit import limit
-from benchmarks.shapes import SHAPES, Shape
+from benchmarks.shapes import SHAPES
+from benchmarks.tensors import Model
 from benchmarks.timing import interleaved, print_table
 
 Row = Sequence[object]
@@ -42,37 +43,44 @@ class Bench:
     rounds: int
     in_a_row: int = 1
 
-    def params(self, shapes: Sequence[Shape], dtype: torch.dtype = torch.float32) -> nn.ParameterList:
-        """The same weights and gradients each time, exact in both 16-bit dtypes."""
-        generator = torch.Generator(self.device).manual_seed(0)
-        params = nn.ParameterList()
-        for shape in shapes:
-            weight, grad = (
-                torch.empty(shape, device=self.device)
-                .uniform_(-scale, scale, generator=generator)
-                .bfloat16()
-                .half()
-                .to(dtype)
-                for scale in (0.1, 0.01)
-            )
-            params.append(nn.Parameter(weight))
-            params[-1].grad = grad
-        return params
+    def model(self, shape: str, dtype: torch.dtype = torch.float32, *, channels_last: bool = False) -> Model:
+        return Model(SHAPES[shape], self.device, dtype, channels_last=channels_last)
 
-    def time(self, contenders: dict[str, Callable[[], object]], shape: str) -> dict[str, float]:
+    def time(
+        self,
+        contenders: dict[str, tuple[Model, Callable[[], object]]],
+        shape: str,
+        also_rans: Collection[str] = (),
+    ) -> dict[str, float]:
         quick = shape == "lora" or self.device == "cuda"
-        rounds = self.rounds * (5 if quick else 1)
-        return interleaved(contenders, rounds=rounds, device=self.device, in_a_row=self.in_a_row)
+        return interleaved(
+            {name: step for name, (_, step) in contenders.items()},
+            rounds=self.rounds * (5 if quick else 1),
+            device=self.device,
+            in_a_row=self.in_a_row,
+            before=lambda name: contenders[name][0].backward(name),
+            also_rans=also_rans,
+        )
 
     def large(self) -> list[str]:
         return [shape for shape in self.shapes if shape != "lora"]
 
 
-def _arrays(optimizer: torch.optim.Optimizer) -> list[list[Tensor]]:
+Contenders = dict[str, tuple[Model, Callable[[], object]]]
+
+CHECKED = slice(1, None, 7)
+"""The tensors whose results are compared with PyTorch's."""
+
+
+def _arrays(model: Model, optimizer: torch.optim.Optimizer) -> list[list[Tensor]]:
     """What a step touches, but for counts and block scales: the gradient, then all that it writes."""
     return [
-        [param.grad, param, *(value for value in entry.values() if value.shape == param.shape)]  # type: ignore[list-item]
-        for param, entry in optimizer.state.items()
+        [
+            grad,
+            param,
+            *(value for value in optimizer.state.get(param, {}).values() if value.shape == param.shape),
+        ]
+        for param, grad in zip(model.weights, model.gradients(), strict=True)
     ]
 
 
@@ -81,16 +89,16 @@ def _check(ours: Sequence[Tensor], theirs: Sequence[Tensor], **tolerance: float)
         torch.testing.assert_close(mine.float(), other, **({"rtol": 1e-4, "atol": 1e-6} | tolerance))  # type: ignore[arg-type]
 
 
-def _check_rule(name: str, options: dict[str, Any], ours: Any, params: Any, reference: Any) -> None:
+def _check_rule(name: str, options: dict[str, Any], ours: Any, model: Model, reference: Model) -> None:
     """Take two steps. PyTorch lacks NAG, which is the same method as its Nesterov, and Lion."""
     twin = {"NAG": ("SGD", RULES["Nesterov"][1]), "Lion": ("SGD", {"lr": 1e-4})}.get(name, (name, options))
-    for param in reference if name == "Lion" else ():
+    for param in reference.params if name == "Lion" else ():
         param.grad.sign_()  # Under a constant gradient, Lion steps along its sign.
-    stock = getattr(torch.optim, twin[0])(reference, **twin[1], foreach=False)
+    stock = getattr(torch.optim, twin[0])(reference.weights, **twin[1], foreach=False)
     for _ in range(2):
         ours.step()
         stock.step()
-    _check(list(params), list(reference))
+    _check(model.weights[CHECKED], reference.weights)
 
 
 def _has_fused(name: str, device: str) -> bool:
@@ -106,28 +114,37 @@ def _has_fused(name: str, device: str) -> bool:
 def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> Row:
     name, options = RULES[rule]
 
-    def make(module: Any, params: nn.ParameterList, **more: bool) -> Any:
-        return getattr(module, name)(
-            [{"params": [p]} for p in params] if groups else params, **options, **more
-        )
+    model = bench.model(shape)
+    their_state: dict[str, Any] = {}
 
-    params, reference = bench.params(SHAPES[shape]), bench.params(SHAPES[shape])
-    ours = make(thalweg.optim, params)
-    _check_rule(name, options, ours, params, reference)
-    del reference
+    def make(module: Any, **more: bool) -> Any:
+        params = [{"params": [p]} for p in model.weights] if groups else model.weights
+        return getattr(module, name)(params, **options, **more)
+
+    def stock(**more: bool) -> Any:
+        optimizer = make(torch.optim, **more)
+        if (
+            bench.device == "cpu"
+        ):  # There all paths keep the same state, and making it takes longer than a step.
+            optimizer.state = their_state.setdefault("state", optimizer.state)
+        return optimizer.step
+
+    ours = make(thalweg.optim)
+    _check_rule(name, options, ours, model, Model(SHAPES[shape][CHECKED], bench.device))
 
     # All step the same weights, since where memory lies changes its speed by several percent.
-    contenders = {"ours": ours.step, "limit": limit(_arrays(ours))}
+    theirs = {}
     if hasattr(torch.optim, name):
-        contenders["foreach"] = make(torch.optim, params, foreach=True).step
+        theirs["foreach"] = stock(foreach=True)
         if _has_fused(name, bench.device):
-            contenders["fused"] = make(torch.optim, params, fused=True).step
+            theirs["fused"] = stock(fused=True)
         if bench.device == "cpu":
-            contenders["other"] = make(torch.optim, params).step
+            theirs["other"] = stock()
         elif not groups:
             torch.compiler.reset()  # All optimizers share one wrapper, which Dynamo compiles only 8 times.
-            contenders["other"] = torch.compile(make(torch.optim, params, foreach=True).step)
-    ms = bench.time(contenders, shape)
+            theirs["other"] = torch.compile(stock(foreach=True))
+    steps = {"ours": ours.step, "limit": limit(_arrays(model, ours))} | theirs
+    ms = bench.time({key: (model, step) for key, step in steps.items()}, shape, also_rans=theirs)
     fastest = min((time for key, time in ms.items() if key not in ("ours", "limit")), default=None)
     times = [ms.get(key) for key in ("ours", "limit", "other", "foreach", "fused")]
     label = f"{rule}, a group for each tensor" if groups else rule
@@ -158,20 +175,20 @@ def rules(bench: Bench) -> None:
 def host(bench: Bench) -> None:
     """What AdamW costs for each tensor and each group, on tensors too small for arithmetic to count."""
     count = 1000
-    params = list(bench.params([(4,)] * (count + 1)))
+    model = Model([(4,)] * (count + 1), bench.device)
+    params = model.weights
     layouts = {"one": params[:1], "tensors": params, "groups": [{"params": [param]} for param in params]}
     rows = []
     for label, make in (("Thalweg", thalweg.optim.AdamW), ("PyTorch, fused", torch.optim.AdamW)):
-        ms = bench.time({key: make(layout, fused=True).step for key, layout in layouts.items()}, "lora")
+        ms = bench.time(
+            {key: (model, make(layout, fused=True).step) for key, layout in layouts.items()}, "lora"
+        )
         each = [(ms["tensors"] - ms["one"]) * 1e3 / count, (ms["groups"] - ms["tensors"]) * 1e3 / count]
         rows.append([label, ms["one"] * 1e3, *each])
     print_table("Host cost of AdamW, µs", ["", "A step", "A tensor", "A group"], rows)
 
 
-def _stock_step(
-    params: nn.ParameterList, *, clip: bool, ema: bool
-) -> tuple[Callable[[], None], list[Tensor]]:
-    weights = list(params)
+def _stock_step(weights: list[Tensor], *, clip: bool, ema: bool) -> tuple[Callable[[], None], list[Tensor]]:
     optimizer = torch.optim.AdamW(weights, fused=True)
     averages = [weight.detach().clone() for weight in weights] if ema else []
 
@@ -187,29 +204,30 @@ def _stock_step(
 
 
 def _whole_row(bench: Bench, shape: str, dtype: torch.dtype, bits: int, *, clip: bool, ema: bool) -> Row:
-    params, reference = bench.params(SHAPES[shape], dtype), bench.params(SHAPES[shape])
+    model, reference = bench.model(shape, dtype), bench.model(shape)
+    params = model.weights
     ours = thalweg.optim.AdamW(params, max_grad_norm=1.0 if clip else None, state_bits=bits)
-    average = thalweg.EMA(params, ours) if ema else None
+    average = thalweg.EMA(model.params, ours) if ema else None
     if average is not None:
         average.update()
-    theirs, their_averages = _stock_step(reference, clip=clip, ema=ema)
+    theirs, their_averages = _stock_step(reference.weights, clip=clip, ema=ema)
     ours.step()
     theirs()
-    _check(list(params), list(reference), **({} if dtype == torch.float32 else {"rtol": 2**-7}))
+    _check(params[CHECKED], reference.weights[CHECKED], **({} if dtype == torch.float32 else {"rtol": 2**-7}))
 
-    arrays = _arrays(ours)
+    arrays = _arrays(model, ours)
     if average is not None:
         accumulators = list(average.state_dict()["weights"].values())
-        _check(accumulators, their_averages)
+        _check(accumulators[CHECKED], their_averages[CHECKED])
         arrays = [[*own, accumulator] for own, accumulator in zip(arrays, accumulators, strict=True)]
     passes = [limit([own[:1] for own in arrays])] * clip + [limit(arrays)]
-    contenders: dict[str, Callable[[], object]] = {
-        "ours": ours.step,
-        "limit": lambda: [one() for one in passes],
-        "theirs": theirs,
+    contenders: Contenders = {
+        "ours": (model, ours.step),
+        "limit": (model, lambda: [one() for one in passes]),
+        "theirs": (reference, theirs),
     }
     ms = bench.time(contenders, shape)
-    held = sum(t.nbytes for p in params for t in (p, p.grad, *ours.state[p].values())) / sum(
+    held = sum(t.nbytes for p in params for t in (p, p, *ours.state[p].values())) / sum(
         p.numel() for p in params
     )
     work = " + ".join(["clip"] * clip + ["AdamW"] + ["EMA"] * ema)
@@ -259,9 +277,27 @@ def formats(bench: Bench) -> None:
 
 def _flash_rows(bench: Bench) -> Iterator[Row]:
     for shape in bench.large():
-        params = bench.params(SHAPES[shape], torch.bfloat16)
-        theirs = importlib.import_module("flashoptim").FlashAdamW(params.parameters(), lr=1e-3)
-        ms = bench.time(
-            {"ours": thalweg.optim.AdamW(params, state_bits=8).step, "theirs": theirs.step}, shape
-        )
+        model = bench.model(shape, torch.bfloat16)
+        theirs = importlib.import_module("flashoptim").FlashAdamW(model.weights, lr=1e-3)
+        ours = thalweg.optim.AdamW(model.weights, state_bits=8)
+        ms = bench.time({"ours": (model, ours.step), "theirs": (model, theirs.step)}, shape)
         yield [f"`{shape}`", ms["ours"], ms["theirs"]]
+
+
+def layouts(bench: Bench) -> None:
+    """8-bit AdamW on bf16 over contiguous and channels-last filters, on each instruction set."""
+    models = [bench.model("resnet50", torch.bfloat16, channels_last=last) for last in (False, True)]
+    optimizers = [thalweg.optim.AdamW(model.weights, state_bits=8) for model in models]
+    contenders: Contenders = {str(i): (models[i], optimizers[i].step) for i in range(2)}
+    chosen, rows = thalweg._core.instruction_set(), []
+    for name in thalweg._core.instruction_sets() if bench.device == "cpu" else [chosen]:
+        thalweg._core.set_instruction_set(name)
+        ms = bench.time(contenders, "resnet50")
+        _check(models[1].weights, [weight.float() for weight in models[0].weights], rtol=0, atol=0)
+        rows.append([name if bench.device == "cpu" else "CUDA", ms["0"], ms["1"], f"{ms['1'] / ms['0']:.2f}"])
+    thalweg._core.set_instruction_set(chosen)
+    print_table(
+        "8-bit AdamW on `resnet50` in bf16, ms",
+        ["Instructions", "Contiguous", "Channels-last", "Ratio"],
+        rows,
+    )

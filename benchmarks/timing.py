@@ -4,7 +4,7 @@ import platform
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -19,11 +19,15 @@ def interleaved(
     device: str = "cpu",
     together: bool = False,
     in_a_row: int = 1,
+    before: Callable[[str], object] = lambda name: None,
+    also_rans: Collection[str] = (),
 ) -> dict[str, float]:
     """Return each one's median wall-clock time in milliseconds. Each round takes them in a new order.
 
     With `together`, all ranks start each one at once, and the slowest ends it. With several calls
-    `in_a_row`, a GPU works while the host prepares the next, as it does in training.
+    `in_a_row`, a GPU works while the host prepares the next, as it does in training. `before` is called
+    with each name, untimed. Any of `also_rans` that takes twice as long as another of them is timed only
+    twice.
     """
 
     def wait() -> None:
@@ -34,15 +38,20 @@ def interleaved(
 
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
-    for _ in range(rounds + 2):
-        for name in order.sample(list(contenders), len(contenders)):
+    racing = list(contenders)
+    for number in range(rounds + 1):
+        if number == 3 and also_rans:
+            best = {name: min(times[name]) for name in also_rans}
+            racing = [name for name in racing if best.get(name, 0) < 2 * min(best.values())]
+        for name in order.sample(racing, len(racing)):
+            before(name)
             wait()
             start = time.perf_counter()
             for _ in range(in_a_row):
                 contenders[name]()
             wait()
             times[name].append((time.perf_counter() - start) * 1e3 / in_a_row)
-    return {name: statistics.median(taken[2:]) for name, taken in times.items()}
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -62,8 +71,11 @@ def describe_machine(device: str) -> str:
         hardware = torch.cuda.get_device_name()
     else:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next(
-            (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
+        fields = {key.strip(): value for key, _, value in (line.partition(": ") for line in lines)}
+        name = (
+            f"{fields['model name']} (family {fields['cpu family']})"
+            if "cpu family" in fields
+            else platform.machine()
         )
         hardware = f"{name}, {torch.get_num_threads()} threads, {thalweg._core.instruction_set()}"
     return f"{hardware}; PyTorch {torch.__version__}, Thalweg {thalweg.__version__}"

@@ -10,12 +10,14 @@ endif()
 
 find_package(benchmark QUIET)
 if(NOT benchmark_FOUND)
-  message(STATUS "Thalweg: Google Benchmark was not found, so thalweg_adam is left out")
+  message(STATUS "Thalweg: Google Benchmark was not found, so thalweg_adam and thalweg_kernel are left out")
   return()
 endif()
-add_executable(thalweg_adam adam.cpp)
-thalweg_internal(thalweg_adam)
-target_link_libraries(thalweg_adam PRIVATE thalweg::thalweg benchmark::benchmark)
+foreach(name adam kernel)
+  add_executable(thalweg_${name} ${name}.cpp)
+  thalweg_internal(thalweg_${name})
+  target_link_libraries(thalweg_${name} PRIVATE thalweg::thalweg benchmark::benchmark)
+endforeach()
 
 # ensmallen is all headers, and gets this processor's instructions and OpenMP. Its Adam needs no BLAS.
 find_path(ENSMALLEN_INCLUDE_DIR ensmallen.hpp DOC "The folder with ensmallen's and Armadillo's headers")

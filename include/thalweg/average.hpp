@@ -62,11 +62,11 @@ class Average {
   void save(const std::filesystem::path& path) const;
   void load(const std::filesystem::path& path);
 
-  struct Parts;
+  struct Impl;
 
  private:
   friend class Optimizer;
-  std::unique_ptr<Parts> parts_;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace thalweg

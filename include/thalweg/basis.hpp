@@ -58,8 +58,8 @@ class Projector {
   [[nodiscard]] std::vector<Position> positions() const;
 
  private:
-  struct Parts;
-  std::unique_ptr<Parts> parts_;
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 /// Evenly spaced, rising coordinates.

@@ -9,7 +9,7 @@
 
 #include "thalweg/error.hpp"
 #include "thalweg/rule.hpp"
-#include "thalweg/storage.hpp"
+#include "thalweg/slot.hpp"
 #include "thalweg/tensor.hpp"
 
 namespace thalweg {
@@ -33,15 +33,13 @@ struct Group {
 struct Parameter {
   static constexpr int no_group = -1;
 
-  /// Its index among the groups. With `no_group` the weight is only read, to be averaged, and nothing
-  /// but `weight`, `remainder` and `averages` is looked at.
+  /// Its index among the groups. With `no_group` the weight is only read, to be averaged, or may be absent.
   int group = no_group;
+  bool quantized = false;  ///< See `Storage`.
   TensorView weight;
-  TensorView grad;       ///< Any floating dtype and strides. It is never written.
-  TensorView remainder;  ///< See `remainder_dtype`.
-  std::array<StateView, max_states> state;
-  double* step = nullptr;     ///< The steps that it has taken.
-  double* product = nullptr;  ///< See `product_name_of`.
+  TensorView grad;  ///< Any floating dtype and strides. It is never written.
+  /// A tensor for each entry of `slots_of`. With `no_group`, the remainder or nothing.
+  std::span<const TensorView> slots;
   /// Its accumulators, in the working dtype, in the order of `Control::averages`. Any may be absent.
   std::span<const TensorView> averages;
   std::uint32_t id = 0;            ///< With the step and the element, this fixes the random rounding.
@@ -100,13 +98,28 @@ class Engine {
   ~Engine();
 
   /// Checks the parameters and plans their step. It writes to no tensor and keeps no view, only addresses.
-  /// Parameters that share memory are stepped one after another, in order.
-  /// Throws ParameterError, or std::invalid_argument for a bad option.
+  /// The plan is kept: a parameter that is as it was in the last call, but for its gradient's address, costs
+  /// a comparison. Throws ParameterError, or std::invalid_argument for a bad option.
   void prepare(std::span<const Group> groups, std::span<const Parameter> parameters);
 
-  /// Takes the prepared step, any number of times. The groups' options may change between calls as long as
-  /// they need the same state. Subnormal float32 values are flushed to zero.
-  void step(std::span<const Group> groups, const Control& control = {}, const Execution& execution = {});
+  /// Starts a step of the prepared parameters, and settles its norm, whether it is skipped, and which
+  /// averages take a sample. The groups' options may have changed as long as they need the same state.
+  /// `groups` must last until `end`, and `combine` and `gram` must wait for it.
+  void begin(std::span<const Group> groups, const Control& control = {}, const Execution& execution = {});
+
+  /// Steps these parameters now, each at most once in a step. Gradients that were not there at `begin` can be
+  /// given by another `prepare`; the norm does not cover them. Subnormal float32 values are flushed to zero.
+  /// Parameters that share memory are stepped one after another, in order.
+  void apply(std::span<const std::size_t> indices);
+
+  /// Steps all the other parameters, and completes the averages. Throws StalledError if `max_grad_norm` has
+  /// skipped too many steps in a row. A GPU's count is read with no wait, so that may come some steps late.
+  void end();
+
+  void step(std::span<const Group> groups, const Control& control = {}, const Execution& execution = {}) {
+    begin(groups, control, execution);
+    end();
+  }
 
   /// out = Σ coefficients[i]·inputs[i], summed in float64 in that order and rounded once to nearest. The
   /// tensors share a shape and a device, not a dtype. `out` may be an input, but may not partly overlap one.
@@ -120,8 +133,8 @@ class Engine {
             const Execution& execution = {});
 
  private:
-  struct Parts;
-  std::unique_ptr<Parts> parts_;
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace thalweg

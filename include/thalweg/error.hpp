@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -17,6 +18,19 @@ class ParameterError : public std::invalid_argument {
 
  private:
   std::size_t index_;
+};
+
+/// So many steps in a row were skipped that training has stopped. The step itself is complete.
+class StalledError : public std::runtime_error {
+ public:
+  static constexpr int limit = 100;
+
+  explicit StalledError(std::optional<std::size_t> index);
+  /// The first parameter whose gradient is not finite, unless that is in another process.
+  [[nodiscard]] std::optional<std::size_t> index() const { return index_; }
+
+ private:
+  std::optional<std::size_t> index_;
 };
 
 }  // namespace thalweg

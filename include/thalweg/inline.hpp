@@ -7,3 +7,5 @@
 #else
 #define THALWEG_INLINE inline __attribute__((always_inline))
 #endif
+
+#define THALWEG_INLINE_LAMBDA __attribute__((always_inline))

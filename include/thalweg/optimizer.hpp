@@ -93,8 +93,8 @@ class Optimizer {
   void load(const std::filesystem::path& path, Contents contents = Contents::state);
 
  private:
-  struct Parts;
-  std::unique_ptr<Parts> parts_;
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace thalweg

@@ -26,12 +26,15 @@ inline constexpr std::size_t max_states = 3;
 /// Throws std::invalid_argument with the option's name, its value and its allowed range.
 void validate(const Rule& rule);
 
+/// The same, but `lr` may be negative, as it is when a PyTorch scheduler runs past 0.
+void validate_running(const Rule& rule);
+
 [[nodiscard]] const char* name_of(const Rule& rule);
 
 /// The rule's state under its present options, padded with unused entries.
 [[nodiscard]] std::array<rules::State, max_states> state_of(const Rule& rule);
 
-/// The name of the rule's running product, or null if it keeps none.
-[[nodiscard]] const char* product_name_of(const Rule& rule);
+/// A number that two rules share if they are of one kind and keep the same state.
+[[nodiscard]] int form_of(const Rule& rule);
 
 }  // namespace thalweg

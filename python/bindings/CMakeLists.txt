@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp options.cpp plane.cpp stepper.cpp torch.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
+                    module.cpp options.cpp plane.cpp reader.cpp slots.cpp stepper.cpp torch.cpp)
 thalweg_internal(_core)
 target_link_libraries(_core PRIVATE thalweg)
 if(LINUX)

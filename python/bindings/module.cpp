@@ -6,9 +6,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "plane.hpp"
+#include "slots.hpp"
 #include "stepper.hpp"
 #include "thalweg/info.hpp"
 #include "thalweg/schedule.hpp"
+#include "torch.hpp"
 
 namespace thalweg::python {
 namespace {
@@ -42,42 +44,6 @@ void gram(Engine& engine, nb::handle origin, const std::vector<nb::object>& poin
   engine.gram(origin_view, point_views, sums_view, execution);
 }
 
-/// Reads a group as it would be read for this parameter, so that options on its GPU cause no wait.
-Rule checked_rule(std::string_view rule, const nb::dict& group, int device) {
-  Viewer viewer;
-  static_cast<void>(read_shared_options(group));
-  return read_group(rule_named(rule), group, Device{device}, viewer).rule;
-}
-
-nb::tuple layout(std::string_view rule_name, const nb::dict& group, int device, std::string_view weight_dtype,
-                 bool narrow) {
-  const Rule rule = checked_rule(rule_name, group, device);
-  DType weight = DType::float32;
-  for (const DType dtype : {DType::float64, DType::bfloat16, DType::float16}) {
-    weight = weight_dtype == name_of(dtype) ? dtype : weight;
-  }
-  nb::list states;
-  for (const auto& [name, narrowest, initial] : state_of(rule)) {
-    if (name != nullptr) {
-      const bool used = narrowest != rules::Narrowest::unused;
-      states.append(
-          nb::make_tuple(name, used ? name_of(state_dtype(narrowest, weight, narrow)) : nullptr, initial));
-    }
-  }
-  const std::optional<DType> remainder = remainder_dtype(weight, narrow);
-  return nb::make_tuple(states, product_name_of(rule), remainder ? name_of(*remainder) : nullptr);
-}
-
-void recode_state(nb::handle from, nb::handle from_scales, nb::handle to, nb::handle to_scales,
-                  std::uint32_t id) {
-  Viewer viewer;
-  const auto state = [&](nb::handle values, nb::handle scales) {
-    return StateView{viewer.view(values, "state"),
-                     scales.is_none() ? TensorView() : viewer.view(scales, "scales")};
-  };
-  recode(state(from, from_scales), state(to, to_scales), id);
-}
-
 }  // namespace
 }  // namespace thalweg::python
 
@@ -95,33 +61,18 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   m.def("cuda_architectures", &cuda_architectures);
   m.def("cuda_device_count", &cuda_device_count);
 
-  m.def("check_group", [](std::string_view rule, const nb::dict& group) { checked_rule(rule, group, -1); });
   m.def(
       "check_sampling",
       [](std::optional<double> decay, std::int64_t start, std::int64_t every) {
         validate(Sampling{.decay = decay, .start = start, .every = every});
       },
       or_none("decay"), nb::arg("start"), nb::arg("every"));
-  m.def("layout", &layout);
-  m.def("narrows",
-        [](const std::vector<std::int64_t>& shape) { return narrows(TensorView().with_shape(shape)); });
-  m.def("blocks", [](const std::vector<std::int64_t>& shape) {
-    const Blocks blocks = blocks_of(TensorView().with_shape(shape));
-    return nb::make_tuple(blocks.rows, blocks.per_row);
-  });
-  m.attr("BLOCK_SIZE") = block_size;
-  m.def("recode", &recode_state, nb::arg("source"), or_none("source_scales"), nb::arg("target"),
-        or_none("target_scales"), nb::arg("seed"));
   m.def("sawtooth", [](double high, double low, std::int64_t cycle, std::int64_t step) {
     return Sawtooth{high, low, cycle}(step);
   });
 
   bind_plane(m);
+  bind_slots(m);
+  bind_stepper(m);
   nb::class_<Engine>(m, "Engine").def(nb::init<>()).def("combine", &combine).def("gram", &gram);
-  nb::class_<Stepper>(m, "Stepper")
-      .def(nb::init<>())
-      .def("prepare", &Stepper::prepare)
-      .def("step", &Stepper::step, nb::arg("report"), or_none("grad_scale"), or_none("found_inf"),
-           nb::arg("averages"), or_none("norm_parts"), or_none("exchange"))
-      .def("release", &Stepper::release);
 }

@@ -1,8 +1,6 @@
 #include "options.hpp"
 
-#include <unordered_map>
-
-#include "core/message.hpp"
+#include "plan/message.hpp"
 
 namespace thalweg::python {
 namespace {
@@ -56,9 +54,6 @@ struct ReadOptions {
   void operator()(const char* name, double& field, rules::Range /*range*/) const {
     const bool is_lr = std::string_view(name) == "lr";
     read(name, option(group, name), field, is_lr ? &out.lr : nullptr);
-    if (is_lr && field < 0 && field > -1e-12) {
-      field = 0;  // A scheduler on its way to 0, such as LinearLR, can round to just below it.
-    }
   }
   void operator()(const char* name, std::array<double, 2>& field, rules::Range /*range*/) const {
     const nb::handle pair = option(group, name);
@@ -103,26 +98,13 @@ Rule find_rule(std::string_view name) {
 
 }  // namespace
 
-nb::handle key_for(const char* name, const char* suffix) {
-  using Parts = std::pair<const char*, const char*>;
-  const auto hash = [](const Parts& p) {
-    return std::hash<const char*>()(p.first) * 3 + std::hash<const char*>()(p.second);
-  };
-  static std::unordered_map<Parts, nb::handle, decltype(hash)> keys;
-  nb::handle& key = keys[{name, suffix}];
-  if (!key.is_valid()) {
-    key = interned(message(name, suffix).c_str());
-  }
-  return key;
-}
-
 Rule rule_named(std::string_view name) { return find_rule(name); }
 
 Group read_group(const Rule& kind, nb::handle group, Device device, Viewer& viewer) {
   Group result{kind};
   const ReadOptions read{group, device, viewer, result};
   std::visit([&](auto& options) { options.options(read); }, result.rule);
-  validate(result.rule);
+  validate_running(result.rule);
   return result;
 }
 
@@ -136,14 +118,12 @@ SharedOptions read_shared_options(nb::handle group) {
   if (PyBool_Check(norm.ptr())) {
     wrong("max_grad_norm", norm, "a number or None");
   }
+  const nb::handle format = find(group, key_for("thalweg_format"));
   const SharedOptions result{norm.is_none() ? std::nullopt : std::optional(number("max_grad_norm", norm)),
-                             width == 8, flag(group, "differentiable")};
+                             width == 8, flag(group, "differentiable"),
+                             format.is_valid() && format.not_equal(nb::int_(state_format_version))};
   validate(Control{.max_grad_norm = result.max_grad_norm});
   return result;
-}
-
-bool narrows(const TensorView& weight) {
-  return worth_narrowing(weight) && (weight.shape.size() > 1 || weight.size >= std::int64_t{1} << 20);
 }
 
 }  // namespace thalweg::python

@@ -8,8 +8,8 @@
 
 namespace thalweg::python {
 
-/// The key for one of the rules' string constants, with a suffix. Both pointers must be to constants.
-[[nodiscard]] nb::handle key_for(const char* name, const char* suffix = "");
+/// The version of what we add to PyTorch's state dict. Each group holds it, as `thalweg_format`.
+inline constexpr int state_format_version = 2;
 
 /// The rule with this name and its default options.
 [[nodiscard]] Rule rule_named(std::string_view name);
@@ -21,14 +21,11 @@ namespace thalweg::python {
 /// The options that all rules share.
 struct SharedOptions {
   std::optional<double> max_grad_norm;
-  bool narrow;  ///< state_bits is 8.
+  bool eight_bits;
   bool differentiable;
+  bool other_version;  ///< Its state came from a pickle, or was otherwise not loaded by us.
 };
 
 [[nodiscard]] SharedOptions read_shared_options(nb::handle group);
-
-/// Whether `state_bits=8` applies to a parameter of this shape. Short vectors are left out, because blocks
-/// cannot follow a vector's shards, and a checkpoint should have the same keys however it is sharded.
-[[nodiscard]] bool narrows(const TensorView& weight);
 
 }  // namespace thalweg::python

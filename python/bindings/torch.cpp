@@ -2,8 +2,10 @@
 
 #include <nanobind/ndarray.h>
 
-#include "core/message.hpp"
-#include "core/walk.hpp"
+#include <unordered_map>
+
+#include "plan/message.hpp"
+#include "plan/order.hpp"
 
 namespace thalweg::python {
 namespace {
@@ -21,7 +23,7 @@ struct ExchangeTable {
 /// What is looked up once in PyTorch. It is never freed.
 struct Torch {
   const ExchangeTable* table;
-  nb::handle is_neg, is_conj, storage_offset, get_num_threads, kind_of;
+  nb::handle is_neg, is_conj, storage_offset, get_num_threads, tensor, parameter;
 };
 
 Torch load_torch() {
@@ -41,7 +43,8 @@ Torch load_torch() {
           keep(tensor.attr("is_conj")),
           keep(tensor.attr("storage_offset")),
           keep(module.attr("get_num_threads")),
-          keep(nb::module_::import_("thalweg._tensors").attr("kind_of"))};
+          keep(tensor),
+          keep(module.attr("nn").attr("Parameter"))};
 }
 
 const Torch& torch() {
@@ -85,6 +88,15 @@ void* address_of(nb::handle tensor, const nb::dlpack::dltensor& found) {
 
 nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 
+nb::handle key_for(const char* name) {
+  static std::unordered_map<const char*, nb::handle> keys;
+  nb::handle& key = keys[name];
+  if (!key.is_valid()) {
+    key = interned(name);
+  }
+  return key;
+}
+
 nb::handle find(nb::handle dict, nb::handle key) {
   PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
   if (value == nullptr && PyErr_Occurred() != nullptr) {
@@ -104,6 +116,33 @@ Execution torch_execution() {
           }};
 }
 
+Kind kind_of_type(nb::handle type) {
+  const nb::handle tensor = torch().tensor;
+  if (type.is(tensor) || type.is(torch().parameter)) {
+    return Kind::plain;
+  }
+  const auto derives_from = [&](nb::handle base) {
+    return PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type.ptr()),
+                            reinterpret_cast<PyTypeObject*>(base.ptr())) != 0;
+  };
+  // Importing DTensor takes a second, and none can exist until somebody has.
+  const nb::handle module = find(PyImport_GetModuleDict(), key_for("torch.distributed.tensor"));
+  if (module.is_valid() && derives_from(nb::object(module.attr("DTensor")))) {
+    return Kind::sharded;
+  }
+  const auto method = [](nb::handle of, const char* name) {
+    const nb::object bound = nb::getattr(of, name);
+    return nb::getattr(bound, "__func__", bound);
+  };
+  const auto inherits = [&](nb::handle base, const char* name) {
+    return method(type, name).is(method(base, name));
+  };
+  const bool untouched =
+      derives_from(tensor) && inherits(tensor, "__torch_dispatch__") &&
+      (inherits(tensor, "__torch_function__") || inherits(torch().parameter, "__torch_function__"));
+  return untouched ? Kind::plain : Kind::foreign;
+}
+
 Kind Viewer::kind_of(nb::handle tensor) {
   const nb::handle type = tensor.type();
   for (const auto& [known, kind] : kinds_) {
@@ -111,7 +150,7 @@ Kind Viewer::kind_of(nb::handle tensor) {
       return kind;
     }
   }
-  const auto kind = static_cast<Kind>(nb::cast<int>(torch().kind_of(type)));
+  const auto kind = kind_of_type(type);
   kinds_.emplace_back(nb::borrow(type), kind);
   return kind;
 }
@@ -188,6 +227,11 @@ void Viewer::release() {
 nb::object local_of(nb::handle sharded) {
   static const nb::handle local = interned("_local_tensor");
   return nb::getattr(sharded, local);
+}
+
+nb::object spec_of(nb::handle sharded) {
+  static const nb::handle spec = interned("_spec");
+  return nb::getattr(sharded, spec);
 }
 
 bool has_lazy_sign(nb::handle tensor, bool complex) {

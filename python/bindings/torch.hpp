@@ -17,6 +17,9 @@ namespace nb = nanobind;
 /// A string that is made once, for fast look-ups. It is never freed.
 [[nodiscard]] nb::handle interned(const char* text);
 
+/// The same for a string constant, found by its address.
+[[nodiscard]] nb::handle key_for(const char* name);
+
 /// dict[key], or a null handle.
 [[nodiscard]] nb::handle find(nb::handle dict, nb::handle key);
 
@@ -29,6 +32,9 @@ enum class Kind : std::uint8_t {
   sharded,  ///< A DTensor.
   foreign,  ///< Anything else.
 };
+
+/// A subclass is plain if it leaves PyTorch's operations alone.
+[[nodiscard]] Kind kind_of_type(nb::handle type);
 
 /// A tensor as the engine sees it. A complex one has a last dimension of 2 added.
 struct Viewed {
@@ -64,6 +70,9 @@ class Viewer {
 
 /// The shard inside a DTensor.
 [[nodiscard]] nb::object local_of(nb::handle sharded);
+
+/// A DTensor's mesh and placements.
+[[nodiscard]] nb::object spec_of(nb::handle sharded);
 
 /// Whether the tensor's values are not those in its memory, which DLPack does not say.
 [[nodiscard]] bool has_lazy_sign(nb::handle tensor, bool complex);

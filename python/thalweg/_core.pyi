@@ -1,5 +1,6 @@
 """The C++ engine. Bad arguments raise ValueError before anything is written."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -7,6 +8,8 @@ from torch import Tensor
 
 BLOCK_SIZE: int
 MAX_GRID: int
+FORMAT: int
+"""The version of what we add to PyTorch's state dict. Each group holds it, as `thalweg_format`."""
 
 def version() -> str: ...
 def instruction_set() -> str: ...
@@ -15,23 +18,82 @@ def set_instruction_set(name: str, /) -> None: ...
 def cuda_architectures() -> str: ...
 def cuda_device_count() -> int: ...
 def check_group(rule: str, group: dict[str, Any], /) -> None: ...
+def check_defaults(rule: str, group: dict[str, Any], /) -> None:
+    """Like `check_group`, but a negative `lr` is refused too."""
+
 def check_sampling(decay: float | None, start: int, every: int) -> None: ...
 def sawtooth(high: float, low: float, cycle: int, step: int, /) -> float: ...
-def narrows(shape: Sequence[int], /) -> bool:
+def worth_quantizing(shape: Sequence[int], /) -> bool:
     """Whether `state_bits=8` applies to a parameter of this shape."""
 
 def blocks(shape: Sequence[int], /) -> tuple[int, int]:
     """The shape of the scales of 8-bit state."""
 
-def layout(
-    rule: str, group: dict[str, Any], cuda_index: int, weight_dtype: str, narrow: bool, /
-) -> tuple[list[tuple[str, str | None, float]], str | None, str | None]:
-    """States as (name, dtype or None if unused, initial value); the product's name; the remainder's dtype."""
+class Kind(enum.Enum):
+    plain = 0
+    sharded = 1
+    foreign = 2
 
+def kind_of(cls: type[Any], /) -> Kind:
+    """A DTensor is sharded. Any other subclass is plain if it leaves PyTorch's operations alone."""
+
+# The table of state, which slot.hpp and format.hpp document.
+
+class DType(enum.Enum):
+    float64 = 0
+    float32 = 1
+    bfloat16 = 2
+    float16 = 3
+    int16 = 4
+    int8 = 5
+    uint8 = 6
+
+class Format(enum.Enum):
+    none = 0
+    float64 = 1
+    float32 = 2
+    bfloat16 = 3
+    signed8 = 4
+    positive8 = 5
+    scales = 6
+    remainder16 = 7
+    remainder8 = 8
+
+class Role(enum.Enum):
+    step = 0
+    product = 1
+    remainder = 2
+    values = 3
+    scales = 4
+
+class FormatTraits:
+    dtype: DType
+    suffix: str
+    stochastic: bool
+    blocked: bool
+
+class Slot:
+    name: str
+    key: str
+    role: Role
+    format: Format
+    initial: float
+    needed: bool
+
+def traits_of(form: Format, /) -> FormatTraits: ...
+def slots(
+    rule: str, group: dict[str, Any], cuda_index: int, weight: DType, quantized: bool, /
+) -> list[Slot]: ...
 def recode(
-    source: Tensor, source_scales: Tensor | None, target: Tensor, target_scales: Tensor | None, seed: int
+    source: Format,
+    values: Tensor,
+    scales: Tensor | None,
+    target: Format,
+    new_values: Tensor,
+    new_scales: Tensor | None,
+    /,
 ) -> None:
-    """Copy state between formats, on the CPU. The dtypes tell the formats."""
+    """Copy state between formats, on the CPU."""
 
 class Engine:
     def combine(self, inputs: Sequence[Tensor], coefficients: Sequence[float], out: Tensor, /) -> None: ...
@@ -66,32 +128,42 @@ class _Average(Protocol):
     due: bool
     forced: bool
 
-    def fit(self, index: int, /) -> Tensor:
-        """Make or convert an accumulator to suit its parameter."""
+class _Work(Protocol):
+    rule: str
+    groups: list[dict[str, Any]]
+    state: dict[Tensor, Any]
+    @property
+    def averages(self) -> Sequence[_Average]: ...
+    shards: dict[int, tuple[Any, int, int, bool]]
+    """By a DTensor's id: its spec, its norm part, its first element, and whether its state may be 8-bit."""
+    gradients: dict[int, Tensor]
+    """By a parameter's id: a plain tensor to use in place of its gradient."""
 
-class _Host(Protocol):
-    def describe(self, param: Tensor, /) -> str:
-        """Name a parameter for an error."""
+class Repair(enum.Enum):
+    version = 0
+    """With a group and None: it has state of another format."""
+    shard = 1
+    """With a group and a parameter, as are the next two: `shards` lacks it, or has an old spec."""
+    gradient = 2
+    """Its gradient is placed otherwise, pending, or lazily negated: put one in `gradients`."""
+    state = 3
+    """Its state is missing, or not as `slots` lists it."""
+    average = 4
+    """With an average and an index: that accumulator does not suit its parameter."""
 
-    def conform(self, group: dict[str, Any], param: Tensor, /) -> None:
-        """Create a parameter's state, or bring it into the form that `layout` gives."""
+class ParameterError(ValueError):
+    """Its arguments are a message and the parameter."""
 
-    def shard(self, param: Any, grad: Any, /) -> tuple[Tensor, int, int, bool]:
-        """For a DTensor: its local gradient, norm part, first element, and whether its state may narrow."""
+class StalledError(RuntimeError):
+    """Likewise, or None for the parameter."""
 
 class Stepper:
     def prepare(
-        self,
-        rule: str,
-        groups: list[dict[str, Any]],
-        state: dict[Tensor, Any],
-        averages: Sequence[_Average],
-        host: _Host,
-        /,
-    ) -> tuple[list[tuple[dict[str, Any], Tensor]], list[Tensor], int, bool]:
-        """Check and plan a step.
+        self, work: _Work, /
+    ) -> tuple[list[tuple[Repair, Any, Any]], list[tuple[dict[str, Any], Tensor]], list[Tensor], int, bool]:
+        """Check and plan a step. If it returns any repairs, make them and call it again.
 
-        Returns the (group, parameter) pairs that the engine cannot serve, the tensors that it will write,
+        The rest is the (group, parameter) pairs that the engine cannot serve, the tensors that it will write,
         the first CUDA device among them or -1, and whether it clips.
         """
 

@@ -4,14 +4,17 @@
 #include "cpu/backend.hpp"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
+#include <tuple>
 
-#include "core/backend.hpp"
-#include "core/stage.hpp"
 #include "cpu/flush.hpp"
-#include "cpu/kernels.hpp"
+#include "cpu/loops.hpp"
+#include "kernels/stage.hpp"
+#include "plan/backend.hpp"
 
 namespace thalweg {
 namespace cpu {
@@ -27,6 +30,10 @@ constexpr std::int64_t least_shared_elements = 32768;
 
 constexpr core::Verdict plain_verdict;
 
+/// OpenMP's threads do not survive a fork, and a child that asks for them waits for ever.
+bool is_forked_child = false;
+[[maybe_unused]] const int watches_forks = pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+
 Range part_of(std::int64_t total, std::int64_t chunk, std::int64_t length) {
   return {chunk * length, std::min(total, (chunk + 1) * length)};
 }
@@ -34,7 +41,7 @@ Range part_of(std::int64_t total, std::int64_t chunk, std::int64_t length) {
 /// Calls work(chunk) for each chunk, with a `Mode` alive on every thread.
 template <class Mode, class Work>
 void for_each_chunk(std::int64_t chunks, std::int64_t elements, int threads, const Work& work) {
-  if (chunks < 2 || elements < least_shared_elements) {
+  if (chunks < 2 || elements < least_shared_elements || is_forked_child) {
     [[maybe_unused]] const Mode mode{};
     for (std::int64_t chunk = 0; chunk < chunks; ++chunk) {
       work(chunk);
@@ -55,33 +62,35 @@ class CpuBackend final : public core::Backend {
  public:
   void begin(const Execution& execution) override {
     threads_ = execution.threads;
-    kernels_ = &kernels();
+    loops_ = &loops();
   }
 
   Scratch scratch(std::size_t count) override {
     numbers_.resize(std::max(count, numbers_.size()));
-    return {&verdict_, numbers_.data()};
+    return {&verdict_, numbers_.data(), &skipped_in_a_row_};
   }
 
-  void load(const core::Plan& plan, std::span<const Group> groups) override {
-    plan_ = &plan;
+  void load(const core::Batch& batch, std::span<const Group> groups) override {
+    batch_ = &batch;
     groups_ = groups;
-    constants_.resize(plan.jobs.size());
-    starts_.resize(plan.jobs.size() + 1);
+    constants_.resize(batch.jobs.size());
+    starts_.resize(batch.jobs.size() + 1);
     elements_ = 0;
-    for (std::size_t j = 0; j < plan.jobs.size(); ++j) {
-      starts_[j + 1] = starts_[j] + divide_up(block_count(plan.jobs[j]), chunk_blocks);
-      elements_ += size_of(plan.jobs[j]);
+    for (std::size_t j = 0; j < batch.jobs.size(); ++j) {
+      const Job& job = batch.jobs[j];
+      __builtin_prefetch(job.step);
+      starts_[j + 1] = starts_[j] + divide_up(block_count(job), blocks_in_a_chunk(job));
+      elements_ += size_of(job);
     }
   }
 
   void sum_squares(std::int32_t norm_part, double* out) override {
     partials_.assign(starts_.back(), 0);
-    for_each_job_chunk(0, plan_->jobs.size(), [&](std::size_t j, std::int64_t chunk) {
+    for_each_job_chunk(0, batch_->jobs.size(), [&](std::size_t j, std::int64_t chunk) {
       // A job has no fewer chunks of blocks than of elements, so the last ranges may be empty.
-      if (const Job& job = plan_->jobs[j]; job.norm_part == norm_part) {
-        partials_[starts_[j] + chunk] = kernels_->sum_squares(job.grad, plan_->geometry.data(),
-                                                              part_of(size_of(job), chunk, chunk_elements));
+      if (const Job& job = batch_->jobs[j]; job.norm_part == norm_part) {
+        partials_[starts_[j] + chunk] = loops_->sum_squares(job.grad, batch_->geometry.data(),
+                                                            part_of(size_of(job), chunk, chunk_elements));
       }
     });
     sum(partials_.data(), partials_.size(), out);
@@ -94,23 +103,17 @@ class CpuBackend final : public core::Backend {
   void decide(const core::Decision& decision, core::Verdict* out) override { core::decide(decision, *out); }
 
   void step(const core::Verdict* verdict) override {
-    const core::Tables tables{plan_->geometry.data(), plan_->accumulators.data(),
+    const core::Tables tables{batch_->geometry.data(), batch_->accumulators.data(),
                               verdict != nullptr ? verdict : &plain_verdict};
     if (tables.verdict->skip) {
       return;
     }
-    for (std::size_t j = 0; j < plan_->jobs.size(); ++j) {
-      if (const Job& job = plan_->jobs[j]; job.rule != Job::no_rule) {
-        std::visit(
-            [&](const auto& rule) { core::prologue(rule, job, tables.verdict->grad_factor, constants_[j]); },
-            groups_[job.group].rule);
-      }
-    }
+    advance_counters(tables.verdict->grad_factor);
     std::size_t first = 0;
-    for (const std::size_t end : plan_->wave_ends) {
+    for (const std::size_t end : batch_->wave_ends) {
       for_each_job_chunk(first, end, [&](std::size_t j, std::int64_t chunk) {
-        const Job& job = plan_->jobs[j];
-        kernels_->step(job, constants_[j], tables, part_of(block_count(job), chunk, chunk_blocks));
+        const Job& job = batch_->jobs[j];
+        loops_->step(job, constants_[j], tables, part_of(block_count(job), chunk, blocks_in_a_chunk(job)));
       });
       first = end;
     }
@@ -119,8 +122,8 @@ class CpuBackend final : public core::Backend {
   void combine(const core::Bundle& bundle, std::span<const double> coefficients) override {
     const std::int64_t chunks = divide_up(bundle.size, chunk_elements);
     for_each_chunk<KeepSubnormals>(chunks, bundle.size, threads_, [&](std::int64_t chunk) {
-      kernels_->combine(bundle.operands.data(), coefficients.data(), static_cast<int>(coefficients.size()),
-                        bundle.geometry.data(), part_of(bundle.size, chunk, chunk_elements));
+      loops_->combine(bundle.operands.data(), coefficients.data(), static_cast<int>(coefficients.size()),
+                      bundle.geometry.data(), part_of(bundle.size, chunk, chunk_elements));
     });
   }
 
@@ -130,8 +133,8 @@ class CpuBackend final : public core::Backend {
     const std::int64_t chunks = divide_up(bundle.size, chunk_elements);
     partials_.resize(chunks * entries);
     for_each_chunk<KeepSubnormals>(chunks, bundle.size, threads_, [&](std::int64_t chunk) {
-      kernels_->gram(bundle.operands.data(), points, bundle.geometry.data(),
-                     part_of(bundle.size, chunk, chunk_elements), &partials_[chunk * entries]);
+      loops_->gram(bundle.operands.data(), points, bundle.geometry.data(),
+                   part_of(bundle.size, chunk, chunk_elements), &partials_[chunk * entries]);
     });
     for (std::int64_t i = 0; i < chunks * entries; ++i) {
       sums[i % entries] += partials_[i];
@@ -139,6 +142,37 @@ class CpuBackend final : public core::Backend {
   }
 
  private:
+  /// A chunk of channels-last filters ends with a whole channel.
+  [[nodiscard]] std::int64_t blocks_in_a_chunk(const Job& job) const {
+    const std::int64_t taps = core::filters_of(job, batch_->geometry.data()).taps;
+    const std::int64_t unit =
+        job.blocks.rows > 1 && job.blocks.per_row <= chunk_blocks ? job.blocks.per_row : taps;
+    return taps == 0 ? chunk_blocks : chunk_blocks / unit * unit;
+  }
+
+  /// Most jobs have the group and the counters of the one before, and copy its coefficients.
+  void advance_counters(double grad_factor) {
+    std::optional<std::tuple<int, DType, double, double>> known;
+    const core::Constants* known_constants = nullptr;
+    rules::Counters after{};
+    for (std::size_t j = 0; j < batch_->jobs.size(); ++j) {
+      const Job& job = batch_->jobs[j];
+      if (job.rule == Job::no_rule) {
+        continue;
+      }
+      const rules::Counters counters = core::next_counters(job);
+      if (const std::tuple key(job.group, job.weight.dtype, counters.step, counters.product); key != known) {
+        known = key;
+        known_constants = &constants_[j];
+        after = counters;
+        std::visit([&](const auto& rule) { core::write_stage(rule, job, after, grad_factor, constants_[j]); },
+                   groups_[job.group].rule);
+      }
+      constants_[j].stage = known_constants->stage;
+      core::advance(job, after, constants_[j]);
+    }
+  }
+
   /// Calls work(job, its chunk) for the jobs from `first` up to `end`.
   template <class Work>
   void for_each_job_chunk(std::size_t first, std::size_t end, const Work& work) {
@@ -151,8 +185,8 @@ class CpuBackend final : public core::Backend {
   }
 
   int threads_ = 0;
-  const Kernels* kernels_ = nullptr;
-  const core::Plan* plan_ = nullptr;
+  const Loops* loops_ = nullptr;
+  const core::Batch* batch_ = nullptr;
   std::span<const Group> groups_;
   std::int64_t elements_ = 0;
   std::vector<std::int64_t> starts_;  ///< Each job's first chunk, then the total.
@@ -160,12 +194,13 @@ class CpuBackend final : public core::Backend {
   std::vector<double> partials_;
   std::vector<double> numbers_;
   core::Verdict verdict_;
+  std::int64_t skipped_in_a_row_ = 0;
 };
 
 }  // namespace
 
 void recode(const Job& job, const std::int64_t* geometry) {
-  const Kernels& chosen = kernels();
+  const Loops& chosen = loops();
   const std::int64_t blocks = block_count(job);
   for_each_chunk<FlushSubnormals>(divide_up(blocks, chunk_blocks), size_of(job), 0, [&](std::int64_t chunk) {
     chosen.recode(job, geometry, part_of(blocks, chunk, chunk_blocks));

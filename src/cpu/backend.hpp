@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/job.hpp"
+#include "kernels/job.hpp"
 
 namespace thalweg::cpu {
 

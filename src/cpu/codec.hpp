@@ -1,204 +1,334 @@
 #pragma once
 
-// Moves tiles between their storage format and plain numbers of type T. Each `load` returns the tensor's
-// own memory when that already is such a run, and `buffer` otherwise. Part of kernels.cpp.
+// Moves `Lanes::width` elements at a time between a storage format and registers. Part of loops.cpp.
+//
+// A codec is made for one `Run`, and visits its elements in order: `load`, then `store`. A blocked state is
+// also told when each block opens and closes, and has written everything only after `finish`.
 
-#include <type_traits>
-
-#include "core/stage.hpp"
-#include "cpu/avx2.hpp"
-#include "cpu/tile.hpp"
+#include "cpu/lanes.hpp"
+#include "cpu/loops.hpp"
 #include "formats/blocks.hpp"
-#include "formats/half.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
 
-using by_hand::For;
-using core::Operand;
-using formats::Noise;
+using Halves = Lanes::Halves;
+inline constexpr int width = Lanes::width;
+inline constexpr int vectors_per_block = block_size / width;
 
-template <class Format, class Stored, class T, class Convert>
-THALWEG_INLINE T* load_as(const Operand& operand, const Tile& tile, T* __restrict buffer,
-                          const Convert& convert) {
-  Buffer<Stored> staging;
-  const Stored* stored = gather(operand, tile, staging.data());
-  const int count = tile.count;
-  for (int i = by_hand::decode(For<Format>{}, count, stored, buffer); i < count; ++i) {
-    buffer[i] = static_cast<T>(convert(stored[i]));
-  }
-  return buffer;
-}
-
-template <class Stored, class Convert>
-THALWEG_INLINE void store_as(const Operand& operand, const Tile& tile, const Convert& element) {
-  Buffer<Stored> staging;
-  Stored* stored = place(operand, tile, staging.data());
-  const int count = tile.count;
-  THALWEG_INDEPENDENT_ITERATIONS
-  for (int i = 0; i < count; ++i) {
-    stored[i] = element(i);
-  }
-  scatter(operand, tile, stored);
-}
-
-/// Loads any floating dtype.
 template <class T>
-T* load(const Operand& operand, const Tile& tile, T* buffer) {
-  using Other = std::conditional_t<std::is_same_v<T, float>, double, float>;
-  switch (operand.dtype) {
-    case dtype_of<T>():
-      return gather(operand, tile, buffer);
-    case dtype_of<Other>():
-      return load_as<Other, Other>(operand, tile, buffer, [](Other x) { return x; });
-    case DType::bfloat16:
-      return load_as<formats::Bf16, std::uint16_t>(
-          operand, tile, buffer, [](std::uint16_t x) { return formats::widen<formats::Bf16>(x); });
-    default:
-      return load_as<formats::Fp16, std::uint16_t>(
-          operand, tile, buffer, [](std::uint16_t x) { return formats::widen<formats::Fp16>(x); });
+using Values = std::array<Vector<T>, width * sizeof(T) / vector_bytes>;
+
+/// The processor's own prefetching stops at each page, and cannot keep up with six streams.
+template <class Stored>
+THALWEG_INLINE void prefetch(const Stored* elements, std::int64_t at) {
+  constexpr std::int64_t distance = 1024;  // In elements.
+  // An integer, since the address may lie past the tensor's end.
+  const std::uintptr_t address =
+      reinterpret_cast<std::uintptr_t>(elements) + (at + distance) * sizeof(Stored);
+  for (std::size_t line = 0; line < width * sizeof(Stored); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line));  // NOLINT(performance-no-int-to-ptr)
   }
 }
 
-/// Stores to any floating dtype, rounding to nearest.
-template <class T>
-void store(const Operand& operand, const Tile& tile, const T* values) {
-  switch (operand.dtype) {
-    case DType::float64:
-      return store_as<double>(operand, tile, [=](int i) { return static_cast<double>(values[i]); });
-    case DType::float32:
-      return store_as<float>(operand, tile, [=](int i) { return static_cast<float>(values[i]); });
-    case DType::bfloat16:
-      return store_as<std::uint16_t>(operand, tile,
-                                     [=](int i) { return formats::nearest<formats::Bf16>(values[i]); });
-    default:
-      return store_as<std::uint16_t>(operand, tile,
-                                     [=](int i) { return formats::nearest<formats::Fp16>(values[i]); });
-  }
-}
+/// Gives the noise of one vector of elements after another.
+class NoiseLanes {
+ public:
+  THALWEG_INLINE NoiseLanes(formats::Noise noise, std::int64_t first)
+      : next_(Lanes::halves(noise.at(first)) + Lanes::halves(noise.slope) * Lanes::positions()),
+        advance_(Lanes::halves(width * noise.slope)) {}
 
-template <class Half, class Remainder>
-struct SplitWeights {
-  static void load(const core::Job& job, const Tile& tile, float* __restrict values) {
-    Buffer<std::uint16_t> weight_staging;
-    Buffer<Remainder> remainder_staging;
-    const std::uint16_t* weights = gather(job.weight, tile, weight_staging.data());
-    const Remainder* remainders = gather(job.remainder, tile, remainder_staging.data());
-    const int count = tile.count;
-    for (int i = by_hand::decode(For<Half>{}, count, weights, remainders, values); i < count; ++i) {
-      values[i] = formats::join<Half>(weights[i], remainders[i]);
-    }
+  THALWEG_INLINE Halves next() {
+    const Halves now = next_;
+    next_ += advance_;
+    return now;
   }
 
-  static void store(const core::Job& job, const Tile& tile, const float* values, Noise noise) {
-    Buffer<std::uint16_t> weight_staging;
-    Buffer<Remainder> remainder_staging;
-    std::uint16_t* weights = place(job.weight, tile, weight_staging.data());
-    Remainder* remainders = place(job.remainder, tile, remainder_staging.data());
-    const int count = tile.count;
-    const int done = by_hand::encode(For<Half>{}, count, values, noise.from(tile.first), weights, remainders);
-    std::uint32_t random = noise.at(tile.first + done);
-    THALWEG_INDEPENDENT_ITERATIONS
-    for (int i = done; i < count; ++i, random += noise.slope) {
-      formats::split<Half>(values[i], random, weights[i], remainders[i]);
+ private:
+  Halves next_;
+  Halves advance_;
+};
+
+/// Plain numbers. With `Dealt`, floats are held in the order of `Lanes`' parts, as decoded ones are.
+template <class T, bool Dealt>
+struct Plain {
+  static constexpr bool reorders = Dealt && std::is_same_v<T, float>;
+
+  THALWEG_INLINE static Values<T> load(const T* from) {
+    Values<T> values;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      values[i] = THALWEG_ISA::load<Vector<T>>(from + i * vector_bytes / sizeof(T));
     }
-    scatter(job.weight, tile, weights);
-    scatter(job.remainder, tile, remainders);
+    if constexpr (reorders) {
+      return Lanes::dealt(values);
+    }
+    return values;
+  }
+  THALWEG_INLINE static void store(T* to, Values<T> values) {
+    if constexpr (reorders) {
+      values = Lanes::gathered(values);
+    }
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      THALWEG_ISA::store(to + i * vector_bytes / sizeof(T), values[i]);
+    }
   }
 };
 
+/// The narrow formats decode to floats, and encode from them. Doubles are always in the order of memory.
 template <class T>
-THALWEG_INLINE T* load_weights(const core::Job& job, const Tile& tile, T* buffer) {
+THALWEG_INLINE Values<T> from_floats(Values<float> floats) {
   if constexpr (std::is_same_v<T, float>) {
-    if (job.remainder.data != nullptr) {
-      core::with_split(job, [&]<class Half, class Remainder>() {
-        SplitWeights<Half, Remainder>::load(job, tile, buffer);
-      });
-      return buffer;
+    return floats;
+  } else {
+    const auto pieces = same_bits<std::array<Vector<float, vector_bytes / 2>, 4>>(Lanes::gathered(floats));
+    Values<T> values;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      values[i] = __builtin_convertvector(pieces[i], Vector<T>);
+    }
+    return values;
+  }
+}
+
+THALWEG_INLINE Values<float> to_floats(Values<float> values) { return values; }
+THALWEG_INLINE Values<float> to_floats(Values<double> values) {
+  using Piece = Vector<float, vector_bytes / 2>;
+  std::array<Piece, 4> pieces;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    pieces[i] = __builtin_convertvector(values[i], Piece);
+  }
+  return Lanes::dealt(same_bits<Values<float>>(pieces));
+}
+
+/// Elements that lie one after another in memory, in whole vectors.
+struct Run {
+  struct Sample {
+    void* average;
+    double share;
+  };
+
+  std::int64_t first;  ///< The first element's place in its job.
+  std::int64_t count;
+  std::int64_t column;  ///< This and the next say where blocks end.
+  std::int64_t row_length;
+  void* weight;
+  void* grad;
+  void* remainder;
+  std::array<void*, max_states> state;
+  std::array<float*, max_states> scales;
+  /// Where to prefetch for the weight and the gradient, which differs if those are copies.
+  const void* weight_ahead;
+  const void* grad_ahead;
+  bool wide_grad;  ///< The gradient is in the working dtype, and not the weight's.
+  int sample_count;
+  std::array<Sample, Control::max_averages> samples;
+};
+
+/// float32 or float64 weights, and their gradients.
+template <class T, bool Dealt>
+class PlainWeights {
+ public:
+  using Value = T;
+  static constexpr bool dealt = Dealt;
+
+  THALWEG_INLINE PlainWeights(const Run& run, const core::Constants& /*constants*/)
+      : weights_(static_cast<T*>(run.weight)),
+        grads_(static_cast<const T*>(run.grad)),
+        weights_ahead_(static_cast<const T*>(run.weight_ahead)),
+        grads_ahead_(static_cast<const T*>(run.grad_ahead)) {}
+
+  [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
+    prefetch(weights_ahead_, at);
+    return Plain<T, Dealt>::load(weights_ + at);
+  }
+  [[nodiscard]] THALWEG_INLINE Values<T> gradient(std::int64_t at) const {
+    prefetch(grads_ahead_, at);
+    return Plain<T, Dealt>::load(grads_ + at);
+  }
+  THALWEG_INLINE void store(std::int64_t at, Values<T> values, Halves /*noise*/) {
+    Plain<T, Dealt>::store(weights_ + at, values);
+  }
+
+ private:
+  T* weights_;
+  const T* grads_;
+  const T* weights_ahead_;
+  const T* grads_ahead_;
+};
+
+/// 16-bit weights, their remainders and their gradients. Weights that are only read may have no remainder:
+/// void.
+template <class Half, class Remainder>
+class SplitWeights {
+ public:
+  using Value = float;
+  static constexpr bool dealt = true;
+
+  THALWEG_INLINE SplitWeights(const Run& run, const core::Constants&)
+      : weights_(static_cast<std::uint16_t*>(run.weight)),
+        remainders_(static_cast<Remainder*>(run.remainder)),
+        grads_(run.grad),
+        weights_ahead_(static_cast<const std::uint16_t*>(run.weight_ahead)),
+        grads_ahead_(run.grad_ahead),
+        wide_grad_(run.wide_grad) {}
+
+  [[nodiscard]] THALWEG_INLINE Values<float> load(std::int64_t at) const {
+    prefetch(weights_ahead_, at);
+    const auto weights = THALWEG_ISA::load<Halves>(weights_ + at);
+    if constexpr (std::is_void_v<Remainder>) {
+      return formats::widen<Half, Lanes>(weights);
+    } else if constexpr (sizeof(Remainder) == 1) {
+      prefetch(remainders_, at);
+      return formats::join<Half, Lanes>({weights, Lanes::load_high_bytes(remainders_ + at)});
+    } else {
+      prefetch(remainders_, at);
+      return formats::join<Half, Lanes>({weights, THALWEG_ISA::load<Halves>(remainders_ + at)});
     }
   }
-  return load(job.weight, tile, buffer);
-}
+
+  [[nodiscard]] THALWEG_INLINE Values<float> gradient(std::int64_t at) const {
+    if (wide_grad_) [[unlikely]] {
+      prefetch(static_cast<const float*>(grads_ahead_), at);
+      return Plain<float, true>::load(static_cast<const float*>(grads_) + at);
+    }
+    prefetch(static_cast<const std::uint16_t*>(grads_ahead_), at);
+    return formats::widen<Half, Lanes>(
+        THALWEG_ISA::load<Halves>(static_cast<const std::uint16_t*>(grads_) + at));
+  }
+
+  THALWEG_INLINE void store(std::int64_t at, Values<float> values, Halves noise) {
+    const auto [weights, remainders] = formats::split<Half, Remainder, Lanes>(values, noise);
+    THALWEG_ISA::store(weights_ + at, weights);
+    if constexpr (sizeof(Remainder) == 1) {
+      Lanes::store_high_bytes(remainders_ + at, remainders);
+    } else {
+      THALWEG_ISA::store(remainders_ + at, remainders);
+    }
+  }
+
+ private:
+  std::uint16_t* weights_;
+  Remainder* remainders_;
+  const void* grads_;
+  const std::uint16_t* weights_ahead_;
+  const void* grads_ahead_;
+  bool wide_grad_;
+};
+
+/// A state that the options leave unused, and the base of those that have no blocks.
+template <class T>
+struct NoState {
+  THALWEG_INLINE NoState(const Run& /*run*/, const core::Constants& /*constants*/, int /*state*/) {}
+  THALWEG_INLINE static void open() {}
+  [[nodiscard]] THALWEG_INLINE static Values<T> load(std::int64_t /*at*/) { return {}; }
+  THALWEG_INLINE static void store(std::int64_t /*at*/, int /*vector*/, Values<T> /*values*/,
+                                   Halves /*noise*/) {}
+  THALWEG_INLINE static void close(std::int64_t /*at*/, int /*vectors*/) {}
+  THALWEG_INLINE static void finish() {}
+};
+
+template <class T, bool Dealt>
+class PlainState : public NoState<T> {
+ public:
+  THALWEG_INLINE PlainState(const Run& run, const core::Constants& constants, int state)
+      : NoState<T>(run, constants, state), elements_(static_cast<T*>(run.state[state])) {}
+
+  [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
+    prefetch(elements_, at);
+    return Plain<T, Dealt>::load(elements_ + at);
+  }
+  THALWEG_INLINE void store(std::int64_t at, int /*vector*/, Values<T> values, Halves /*noise*/) {
+    Plain<T, Dealt>::store(elements_ + at, values);
+  }
+
+ private:
+  T* elements_;
+};
 
 template <class T>
-THALWEG_INLINE void store_weights(const core::Job& job, const Tile& tile, T* values, Noise noise) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (job.remainder.data != nullptr) {
-      return core::with_split(job, [&]<class Half, class Remainder>() {
-        SplitWeights<Half, Remainder>::store(job, tile, values, noise);
-      });
+class Bf16State : public NoState<T> {
+ public:
+  THALWEG_INLINE Bf16State(const Run& run, const core::Constants& constants, int state)
+      : NoState<T>(run, constants, state), elements_(static_cast<std::uint16_t*>(run.state[state])) {}
+
+  [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
+    prefetch(elements_, at);
+    return from_floats<T>(formats::widen<formats::Bf16, Lanes>(THALWEG_ISA::load<Halves>(elements_ + at)));
+  }
+  THALWEG_INLINE void store(std::int64_t at, int /*vector*/, Values<T> values, Halves noise) {
+    THALWEG_ISA::store(elements_ + at, formats::round_stochastically<Lanes>(to_floats(values), noise));
+  }
+
+ private:
+  std::uint16_t* elements_;
+};
+
+/// A block waits for its grid as bfloat16. Fitting a grid is a long chain of scalar steps, so the block
+/// before is encoded meanwhile.
+template <class T, class Codec>
+class BlockedState {
+ public:
+  THALWEG_INLINE BlockedState(const Run& run, const core::Constants& constants, int state)
+      : codes_(static_cast<typename Codec::Code*>(run.state[state])),
+        scale_(run.scales[state]),
+        noise_(constants.code_noise[state], run.first) {}
+
+  THALWEG_INLINE void open() {
+    grid_ = formats::Grid::of(*scale_);
+    extremes_ = {};
+  }
+
+  [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
+    prefetch(codes_, at);
+    return from_floats<T>(Codec::template decode<Lanes>(Lanes::load_bytes(codes_ + at), grid_));
+  }
+
+  THALWEG_INLINE void store(std::int64_t /*at*/, int vector, Values<T> values, Halves noise) {
+    const Halves rounded = formats::round_for_block<Lanes>(to_floats(values), noise);
+    held_[side_][vector] = rounded;
+    extremes_.add(Codec::magnitude(rounded));
+  }
+
+  /// `at` is the block's first element.
+  THALWEG_INLINE void close(std::int64_t at, int vectors) {
+    const formats::Grid fitted = extremes_.template fit<Codec::top>();
+    *scale_++ = fitted.scale();
+    finish();
+    closed_ = {at, vectors, fitted};
+    side_ ^= 1;
+  }
+
+  THALWEG_INLINE void finish() {
+    const auto [at, vectors, grid] = closed_;
+#pragma GCC unroll 1
+    for (int v = 0; v < vectors; ++v) {
+      const Halves codes = Codec::template encode<Lanes>(held_[side_ ^ 1][v], grid, noise_.next());
+      Lanes::store_bytes(codes_ + at + std::int64_t{v} * width, codes);
     }
   }
-  scatter(job.weight, tile, values);
-}
 
-template <class Grid, class T>
-T* load_blocks(const Operand& operand, const float* scales, const BlockTile& tile, T* buffer) {
-  Buffer<typename Grid::Code> staging;
-  const auto* codes = gather(operand, tile, staging.data());
-  for_each_block(tile, [=](std::int64_t block, int at, int length) THALWEG_INLINE_LAMBDA {
-    const float scale = scales[block];
-    const int done = by_hand::decode(For<Grid>{}, length, codes + at, scale, buffer + at);
-    THALWEG_INDEPENDENT_ITERATIONS
-    for (int i = done; i < length; ++i) {
-      buffer[at + i] = Grid::decode(codes[at + i], scale);
-    }
-  });
-  return buffer;
-}
+ private:
+  struct Closed {
+    std::int64_t at;
+    int vectors;
+    formats::Grid grid;
+  };
 
-template <class Grid, class T>
-void store_blocks(const Operand& operand, float* scales, const BlockTile& tile, const T* values,
-                  Noise noise) {
-  // All the scales come first, so that the wait for one overlaps the search for the next.
-  for_each_block(tile, [=](std::int64_t block, int at, int length) THALWEG_INLINE_LAMBDA {
-    formats::Extremes extremes;
-    for (int i = 0; i < length; ++i) {
-      extremes.add(static_cast<float>(values[at + i]));
-    }
-    scales[block] = Grid::scale(extremes);
-  });
-  Buffer<typename Grid::Code> staging;
-  auto* const codes = place(operand, tile, staging.data());
-  for_each_block(tile, [=, noise = noise.from(tile.first)](std::int64_t block, int at,
-                                                           int length) THALWEG_INLINE_LAMBDA {
-    const float scale = scales[block];
-    const int done = by_hand::encode(For<Grid>{}, length, values + at, scale, noise.from(at), codes + at);
-    std::uint32_t random = noise.at(at + done);
-    THALWEG_INDEPENDENT_ITERATIONS
-    for (int i = done; i < length; ++i, random += noise.slope) {
-      codes[at + i] = Grid::encode(static_cast<float>(values[at + i]), scale, random);
-    }
-  });
-  scatter(operand, tile, codes);
-}
+  typename Codec::Code* codes_;
+  float* scale_;
+  NoiseLanes noise_;
+  formats::Grid grid_{};
+  formats::Extremes<Lanes> extremes_;
+  Closed closed_{};
+  int side_ = 0;
+  std::array<std::array<Halves, vectors_per_block>, 2> held_;
+};
 
-template <class T>
-THALWEG_INLINE T* load_state(const core::Job& job, int slot, const BlockTile& tile, T* buffer) {
-  const Operand& operand = job.state[slot];
-  switch (operand.dtype) {
-    case DType::int8:
-      return load_blocks<formats::SignedBlocks>(operand, job.scales[slot], tile, buffer);
-    case DType::uint8:
-      return load_blocks<formats::PositiveBlocks>(operand, job.scales[slot], tile, buffer);
-    default:
-      return load(operand, tile, buffer);
-  }
-}
-
-/// Stores state in one of the formats that round at random.
-template <class T>
-void store_narrow_state(const core::Job& job, int slot, const BlockTile& tile, const T* values, Noise noise) {
-  const Operand& operand = job.state[slot];
-  switch (operand.dtype) {
-    case DType::int8:
-      return store_blocks<formats::SignedBlocks>(operand, job.scales[slot], tile, values, noise);
-    case DType::uint8:
-      return store_blocks<formats::PositiveBlocks>(operand, job.scales[slot], tile, values, noise);
-    default:
-      return store_as<std::uint16_t>(operand, tile, [=](int i) {
-        return formats::round_randomly(static_cast<float>(values[i]), noise.at(tile.first + i));
-      });
-  }
-}
+template <Format F, class T, bool Dealt>
+using State = std::conditional_t<
+    F == Format::none, NoState<T>,
+    std::conditional_t<F == Format::bfloat16, Bf16State<T>,
+                       std::conditional_t<F == Format::signed8, BlockedState<T, formats::SignedBlocks>,
+                                          std::conditional_t<F == Format::positive8,
+                                                             BlockedState<T, formats::PositiveBlocks>,
+                                                             PlainState<T, Dealt>>>>>;
 
 }  // namespace thalweg::cpu::THALWEG_ISA

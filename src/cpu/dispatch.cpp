@@ -1,36 +1,36 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "core/message.hpp"
-#include "cpu/kernels.hpp"
+#include "cpu/loops.hpp"
+#include "plan/message.hpp"
 #include "thalweg/info.hpp"
 
 namespace thalweg {
 namespace cpu {
 
-// kernels.cpp defines one of these each time it is compiled.
-extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
+// loops.cpp defines one of these each time it is compiled.
+extern const Loops baseline_loops, avx2_loops, avx512_loops;
 
 namespace {
 
 struct InstructionSet {
   const char* name;
-  const Kernels* kernels;
+  const Loops* loops;
 };
 
 std::vector<InstructionSet> detect() {
-  std::vector<InstructionSet> sets{{"baseline", &baseline_kernels}};
+  std::vector<InstructionSet> sets{{"baseline", &baseline_loops}};
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2")) {
-    sets.push_back({"avx2", &avx2_kernels});
+  if (__builtin_cpu_supports("avx2")) {  // Every such processor has F16C.
+    sets.push_back({"avx2", &avx2_loops});
   }
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", &avx512_kernels});
+    sets.push_back({"avx512", &avx512_loops});
   }
 #elif defined(__aarch64__)
-  sets.push_back({"neon", &baseline_kernels});  // NEON is part of AArch64's baseline.
+  sets.push_back({"neon", &baseline_loops});  // NEON is part of AArch64's baseline.
 #endif
   return sets;
 }
@@ -61,7 +61,7 @@ std::atomic<const InstructionSet*>& chosen() {
 
 }  // namespace
 
-const Kernels& kernels() { return *chosen().load()->kernels; }
+const Loops& loops() { return *chosen().load()->loops; }
 
 }  // namespace cpu
 

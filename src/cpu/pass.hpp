@@ -1,148 +1,145 @@
 #pragma once
 
-// The step over one chunk: decode → rule → average → encode, a tile at a time. Part of kernels.cpp.
+// The step over one run: decode → rule → average → encode, all in registers. There is one loop for each form
+// of each rule in each storage. Part of loops.cpp.
 
-#include "core/stage.hpp"
 #include "cpu/codec.hpp"
-#include "cpu/prefetch.hpp"
+#include "kernels/forms.hpp"
+#include "kernels/stage.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
 
-template <class T>
-using States = std::array<T*, max_states>;
+using Pass = void (*)(const Run&, const core::Constants&);
 
-template <class R, class T>
-void update(const core::Constants& constants, const Tile& tile, const Prefetcher<T>& prefetch, T* weights,
-            const T* grads, const States<T>& states) {
-  constexpr std::size_t used = core::state_count<R>;
+template <class T, bool Dealt>
+THALWEG_INLINE void add_samples(const Run& run, int count, std::int64_t at, const Values<T>& weights) {
+  for (int s = 0; s < count; ++s) {
+    auto* const average = static_cast<T*>(run.samples[s].average);
+    prefetch(average, at);
+    Values<T> values = Plain<T, Dealt>::load(average + at);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      values[i] = core::averaged(values[i], weights[i], static_cast<T>(run.samples[s].share));
+    }
+    Plain<T, Dealt>::store(average + at, values);
+  }
+}
+
+/// Calls visit(first element, vectors) for each of a run's blocks.
+template <class Visit>
+THALWEG_INLINE void for_each_block(const Run& run, const Visit& visit) {
+  const std::int64_t count = run.count;
+  const std::int64_t row_length = run.row_length;
+  for (std::int64_t at = 0, left = row_length - run.column; at < count;) {
+    const std::int64_t length = formats::smaller<std::int64_t>(block_size, left);
+    visit(at, static_cast<int>(length / width));
+    at += length;
+    left = left == length ? row_length : left - length;
+  }
+}
+
+template <class R, class Weights, Format First, Format Second, Format Third>
+void pass(const Run& run, const core::Constants& constants) {
+  using T = typename Weights::Value;
   const core::Stage<R, T> stage = core::stage_of<R, T>(constants);
-  const auto run = [=, firsts = states[0], seconds = states[1], thirds = states[2]](int at, int length)
-                       THALWEG_INLINE_LAMBDA {
-                         THALWEG_INDEPENDENT_ITERATIONS
-                         for (std::int64_t i = at; i < at + std::int64_t{length}; ++i) {
-                           T weight = weights[i];
-                           T first = firsts[i];
-                           T second = used > 1 ? seconds[i] : 0;
-                           T third = used > 2 ? thirds[i] : 0;
-                           stage(weight, grads[i], first, second, third);
-                           weights[i] = weight;
-                           firsts[i] = first;
-                           if constexpr (used > 1) {
-                             seconds[i] = second;
-                           }
-                           if constexpr (used > 2) {
-                             thirds[i] = third;
-                           }
-                         }
-                       };
-  const std::int64_t first = tile.first;
-  const int count = tile.count;
-  int at = 0;
-  for (; at + Prefetcher<T>::stride <= count; at += Prefetcher<T>::stride) {
-    prefetch(first + at);
-    run(at, Prefetcher<T>::stride);
-  }
-  run(at, count - at);
-}
+  const int samples = run.sample_count;
+  Weights weights(run, constants);
+  State<First, T, Weights::dealt> first(run, constants, 0);
+  State<Second, T, Weights::dealt> second(run, constants, 1);
+  State<Third, T, Weights::dealt> third(run, constants, 2);
 
-template <class T>
-void add_sample(const Operand& accumulator, const Tile& tile, const T* weights, T share) {
-  Buffer<T> buffer;
-  T* averages = gather(accumulator, tile, buffer.data());
-  const int count = tile.count;
-  THALWEG_INDEPENDENT_ITERATIONS
-  for (int i = 0; i < count; ++i) {
-    averages[i] = core::averaged(averages[i], weights[i], share);
-  }
-  scatter(accumulator, tile, averages);
-}
+  NoiseLanes noises(constants.fine_noise, run.first);
 
-template <class T>
-void only_average(const core::Job& job, const core::Tables& tables, Range blocks) {
-  Buffer<T> buffer;
-  for_each_tile(job, tables.geometry, blocks, [&](const BlockTile& tile) {
-    const T* weights = nullptr;
-    core::for_each_sample(job, tables, [&](const Operand& accumulator, double share) {
-      weights = weights != nullptr ? weights : load_weights(job, tile, buffer.data());
-      add_sample(accumulator, tile, weights, static_cast<T>(share));
+  const auto step = [&](std::int64_t at, int vector) THALWEG_INLINE_LAMBDA {
+    Values<T> w = weights.load(at);
+    Values<T> a = first.load(at);
+    Values<T> b = second.load(at);
+    Values<T> c = third.load(at);
+    const Values<T> g = weights.gradient(at);
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < g.size(); ++i) {
+      stage(w[i], g[i], a[i], b[i], c[i]);
+    }
+    const Halves noise = noises.next();
+    first.store(at, vector, a, noise);
+    second.store(at, vector, b, noise);
+    third.store(at, vector, c, noise);
+    weights.store(at, w, noise);
+    if (samples > 0) [[unlikely]] {
+      add_samples<T, Weights::dealt>(run, samples, at, w);
+    }
+  };
+
+  if constexpr (traits_of(First).blocked || traits_of(Second).blocked || traits_of(Third).blocked) {
+    for_each_block(run, [&](std::int64_t at, int vectors) THALWEG_INLINE_LAMBDA {
+      first.open();
+      second.open();
+      third.open();
+#pragma GCC unroll 1
+      for (int v = 0; v < vectors; ++v) {
+        step(at + std::int64_t{v} * width, v);
+      }
+      first.close(at, vectors);
+      second.close(at, vectors);
+      third.close(at, vectors);
     });
-  });
-}
-
-template <class T>
-void step_as(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
-             Range blocks) {
-  if (job.rule == core::Job::no_rule) {
-    return only_average<T>(job, tables, blocks);
-  }
-  void (*rule)(const core::Constants&, const Tile&, const Prefetcher<T>&, T*, const T*, const States<T>&) =
-      nullptr;
-  core::with_rule(job.rule, [&]<class R>() { rule = &update<R, T>; });
-
-  Prefetcher<T> prefetch;
-  if (size_of(job) > tile_size) {
-    for (const Operand* operand :
-         {&job.weight, &job.grad, &job.remainder, &job.state[0], &job.state[1], &job.state[2]}) {
-      prefetch.add(*operand);
-    }
-    core::for_each_sample(job, tables,
-                          [&](const Operand& accumulator, double) { prefetch.add(accumulator); });
-  }
-
-  Buffer<T> weight_buffer;
-  Buffer<T> grad_buffer;
-  std::array<Buffer<T>, max_states> state_buffers;
-  States<T> states;
-  const auto longest = static_cast<std::size_t>(formats::smaller<std::int64_t>(tile_size, size_of(job)));
-  for (std::size_t s = 0; s < max_states; ++s) {
-    // A state that the options do not use stays in its buffer, so one loop serves all of a rule's forms.
-    states[s] = state_buffers[s].data();
-    if (job.state[s].data == nullptr) {
-      ::memset(states[s], 0, longest * sizeof(T));
+    first.finish();
+    second.finish();
+    third.finish();
+  } else {
+    for (std::int64_t at = 0, count = run.count; at < count; at += width) {
+      step(at, 0);
     }
   }
-
-  for_each_tile(job, tables.geometry, blocks, [&](const BlockTile& tile) {
-    T* weights = load_weights(job, tile, weight_buffer.data());
-    const T* grads = load(job.grad, tile, grad_buffer.data());
-    for (int s = 0; s < static_cast<int>(max_states); ++s) {
-      if (job.state[s].data != nullptr) {
-        states[s] = load_state(job, s, tile, state_buffers[s].data());
-      }
-    }
-    rule(constants, tile, prefetch, weights, grads, states);
-    core::for_each_sample(job, tables, [&](const Operand& accumulator, double share) {
-      add_sample(accumulator, tile, weights, static_cast<T>(share));
-    });
-    store_weights(job, tile, weights, constants.remainder_noise);
-    for (int s = 0; s < static_cast<int>(max_states); ++s) {
-      if (job.state[s].data == nullptr) {
-        continue;
-      }
-      if (job.state[s].dtype == dtype_of<T>()) {
-        scatter(job.state[s], tile, states[s]);
-      } else {
-        store_narrow_state(job, s, tile, states[s], constants.state_noise[s]);
-      }
-    }
-  });
 }
 
-inline void step(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
-                 Range blocks) {
-  job.weight.dtype == DType::float64 ? step_as<double>(job, constants, tables, blocks)
-                                     : step_as<float>(job, constants, tables, blocks);
+template <class Weights>
+void only_average(const Run& run, const core::Constants& constants) {
+  const Weights weights(run, constants);
+  for (std::int64_t at = 0; at < run.count; at += width) {
+    add_samples<typename Weights::Value, Weights::dealt>(run, run.sample_count, at, weights.load(at));
+  }
 }
 
-inline void recode(const core::Job& job, const std::int64_t* geometry, Range blocks) {
-  Buffer<double> buffer;
-  for_each_tile(job, geometry, blocks, [&](const BlockTile& tile) {
-    const double* values = load_state(job, 0, tile, buffer.data());
-    if (size_of(job.state[1].dtype) >= size_of(DType::float32)) {
-      return store(job.state[1], tile, values);
-    }
-    store_narrow_state(job, 1, tile, values, Noise::draw(0, job.id, 0));
-  });
+template <std::size_t Form, DType Weight, bool Quantized>
+constexpr Pass pass_of() {
+  constexpr core::Form form = core::forms[Form];
+  constexpr Storage storage{Weight, Quantized};
+  constexpr std::array states{state_format(form.states[0], storage), state_format(form.states[1], storage),
+                              state_format(form.states[2], storage)};
+  constexpr bool narrow = std::ranges::any_of(states, [](Format f) { return traits_of(f).stochastic; });
+  using Remainder = std::conditional_t<Quantized, std::int8_t, std::int16_t>;
+  using Half = std::conditional_t<Weight == DType::bfloat16, formats::Bf16, formats::Fp16>;
+  using Weights =
+      std::conditional_t<is_16_bit_float(Weight), SplitWeights<Half, Remainder>,
+                         PlainWeights<std::conditional_t<Weight == DType::float64, double, float>, narrow>>;
+  return &pass<std::variant_alternative_t<form.rule, Rule>, Weights, states[0], states[1], states[2]>;
+}
+
+template <class Half>
+THALWEG_INLINE Pass only_average_of(Format remainder) {
+  return remainder == Format::none         ? &only_average<SplitWeights<Half, void>>
+         : remainder == Format::remainder8 ? &only_average<SplitWeights<Half, std::int8_t>>
+                                           : &only_average<SplitWeights<Half, std::int16_t>>;
+}
+
+THALWEG_INLINE Pass pass_for(const core::Job& job) {
+  static constexpr auto table = []<std::size_t... I>(std::index_sequence<I...>) {
+    return std::array{pass_of<I / 8, static_cast<DType>(I / 2 % 4), I % 2 == 1>()...};
+  }
+  (std::make_index_sequence<8 * core::form_count>());
+  if (job.rule != core::Job::no_rule) {
+    return table[8 * job.form + 2 * static_cast<int>(job.weight.dtype) + static_cast<int>(job.quantized)];
+  }
+  switch (job.weight.dtype) {
+    case DType::float64:
+      return &only_average<PlainWeights<double, false>>;
+    case DType::float32:
+      return &only_average<PlainWeights<float, false>>;
+    case DType::bfloat16:
+      return only_average_of<formats::Bf16>(job.remainder_format);
+    default:
+      return only_average_of<formats::Fp16>(job.remainder_format);
+  }
 }
 
 }  // namespace thalweg::cpu::THALWEG_ISA

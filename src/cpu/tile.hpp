@@ -1,25 +1,25 @@
 #pragma once
 
-// Tiles: short runs of elements that are decoded, worked on and encoded while they stay in the first-level
-// cache. This header is part of kernels.cpp, and so is compiled once for each instruction set.
+// Tiles: short stretches of an operand with any strides and dtype, copied to where they lie one after another
+// in the first-level cache. Part of loops.cpp.
 
-#include "cpu/kernels.hpp"
-#include "formats/bits.hpp"
+#include "cpu/filters.hpp"
+#include "cpu/loops.hpp"
+#include "formats/half.hpp"
 
 // Promises that a loop's arrays do not overlap. Unlike `omp simd`, it lets GCC keep locals that are passed
-// by reference in registers, and move branches on options out of the loop.
+// by reference in registers.
 #if defined(__clang__)
 #define THALWEG_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
 #else
 #define THALWEG_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #endif
 
-#define THALWEG_INLINE_LAMBDA __attribute__((always_inline))
-
 namespace thalweg::cpu::THALWEG_ISA {
 
-inline constexpr int tile_blocks = 4;
-inline constexpr int tile_size = tile_blocks * block_size;
+using core::Operand;
+
+inline constexpr int tile_size = 512;
 
 template <class T>
 struct alignas(64) Buffer {
@@ -34,9 +34,18 @@ struct Tile {
   int count;
 };
 
+/// Calls visit(tile) over a range of elements.
+template <class Visit>
+THALWEG_INLINE void for_each_tile(const std::int64_t* geometry, Range range, const Visit& visit) {
+  for (std::int64_t first = range.begin; first < range.end; first += tile_size) {
+    visit(Tile{geometry, first,
+               static_cast<int>(formats::smaller<std::int64_t>(tile_size, range.end - first))});
+  }
+}
+
 /// Calls visit(i, offset) for each element of a strided operand's tile.
 template <class Visit>
-THALWEG_INLINE void for_each_offset(const core::Operand& operand, const Tile& tile, const Visit& visit) {
+THALWEG_INLINE void for_each_offset(const Operand& operand, const Tile& tile, const Visit& visit) {
   const std::int64_t rank = tile.geometry[operand.geometry];
   const std::int64_t* pairs = tile.geometry + operand.geometry + 1;
   std::array<std::int64_t, TensorView::max_rank> index;
@@ -68,83 +77,117 @@ THALWEG_INLINE void for_each_offset(const core::Operand& operand, const Tile& ti
   }
 }
 
-/// Where to write a tile's stored elements: in place, or in `buffer` until `scatter`.
+/// Copies a tile's elements, which are as wide as `Bits`, to or from a buffer.
+template <Direction Way, class Bits>
+void copy_as(const Operand& operand, Tile tile, char* buffer) {
+  auto* const data = static_cast<char*>(operand.data);
+  const auto move = [](char* in_buffer, char* in_tensor, std::size_t bytes) THALWEG_INLINE_LAMBDA {
+    Way == Direction::in ? ::memcpy(in_buffer, in_tensor, bytes) : ::memcpy(in_tensor, in_buffer, bytes);
+  };
+  constexpr std::int64_t bytes = sizeof(Bits);
+  if (operand.geometry == Operand::flat) {
+    return move(buffer, data + tile.first * bytes, tile.count * bytes);
+  }
+  const core::Filters filters = core::filters_of(operand, tile.geometry);
+  while (tile.count > 0) {
+    // What the vector code leaves, up to the end of a filter, goes element by element.
+    int done = transpose<Way, Bits>(filters, data, tile.first, tile.count, buffer);
+    if (done == 0) {
+      const std::int64_t length = filters.taps * filters.channels;
+      done = can_transpose<Bits>(filters)
+                 ? formats::smaller<std::int64_t>(tile.count, length - tile.first % length)
+                 : tile.count;
+      for_each_offset(operand, {tile.geometry, tile.first, done}, [=](std::int64_t i, std::int64_t offset) {
+        move(buffer + i * bytes, data + offset * bytes, bytes);
+      });
+    }
+    buffer += done * bytes;
+    tile = {tile.geometry, tile.first + done, tile.count - done};
+  }
+}
+
+template <Direction Way>
+THALWEG_INLINE void copy(const Operand& operand, const Tile& tile, void* buffer) {
+  const int bytes = size_of(operand.dtype);
+  (bytes == 1   ? copy_as<Way, std::uint8_t>
+   : bytes == 2 ? copy_as<Way, std::uint16_t>
+   : bytes == 4 ? copy_as<Way, std::uint32_t>
+                : copy_as<Way, std::uint64_t>)(operand, tile, static_cast<char*>(buffer));
+}
+
+/// Where a tile's stored elements go: in place, or in `buffer` if they are strided.
 template <class Stored>
-THALWEG_INLINE Stored* place(const core::Operand& operand, const Tile& tile, Stored* buffer) {
-  return operand.geometry == core::Operand::flat ? static_cast<Stored*>(operand.data) + tile.first : buffer;
+THALWEG_INLINE Stored* place(const Operand& operand, const Tile& tile, Stored* buffer) {
+  return operand.geometry == Operand::flat ? static_cast<Stored*>(operand.data) + tile.first : buffer;
 }
 
 template <class Stored>
-void copy_in(const core::Operand& operand, const Tile& tile, Stored* buffer) {
-  const auto* data = static_cast<const Stored*>(operand.data);
-  for_each_offset(operand, tile, [&](std::int64_t i, std::int64_t offset) { buffer[i] = data[offset]; });
-}
-
-template <class Stored>
-void copy_out(const core::Operand& operand, const Tile& tile, Stored* buffer) {
-  auto* data = static_cast<Stored*>(operand.data);
-  for_each_offset(operand, tile, [&](std::int64_t i, std::int64_t offset) { data[offset] = buffer[i]; });
-}
-
-/// A tile's stored elements: in place, or copied to `buffer` if they are strided.
-template <class Stored>
-THALWEG_INLINE Stored* gather(const core::Operand& operand, const Tile& tile, Stored* buffer) {
-  if (operand.geometry != core::Operand::flat) {
-    copy_in(operand, tile, buffer);
+THALWEG_INLINE Stored* gather(const Operand& operand, const Tile& tile, Stored* buffer) {
+  if (operand.geometry != Operand::flat) {
+    copy<Direction::in>(operand, tile, buffer);
   }
   return place(operand, tile, buffer);
 }
 
-template <class Stored>
-THALWEG_INLINE void scatter(const core::Operand& operand, const Tile& tile, Stored* elements) {
-  if (operand.geometry != core::Operand::flat) {
-    copy_out(operand, tile, elements);
+template <class Stored, class T, class Convert>
+THALWEG_INLINE T* read_as(const Operand& operand, const Tile& tile, T* __restrict buffer,
+                          const Convert& convert) {
+  Buffer<Stored> staging;
+  const Stored* stored = gather(operand, tile, staging.data());
+  const int count = tile.count;
+  for (int i = 0; i < count; ++i) {
+    buffer[i] = static_cast<T>(convert(stored[i]));
+  }
+  return buffer;
+}
+
+template <class Stored, class Convert>
+THALWEG_INLINE void write_as(const Operand& operand, const Tile& tile, const Convert& element) {
+  Buffer<Stored> staging;
+  Stored* stored = place(operand, tile, staging.data());
+  const int count = tile.count;
+  THALWEG_INDEPENDENT_ITERATIONS
+  for (int i = 0; i < count; ++i) {
+    stored[i] = element(i);
+  }
+  if (operand.geometry != Operand::flat) {
+    copy<Direction::out>(operand, tile, stored);
   }
 }
 
-/// A tile made of whole blocks, some of which may be cut short by the end of a row.
-struct BlockTile : Tile {
-  std::int64_t first_block;
-  int blocks;
-  std::array<int, tile_blocks> lengths;
-};
-
-/// Calls visit(block, where it starts in the tile, its length).
-template <class Visit>
-THALWEG_INLINE void for_each_block(const BlockTile& tile, const Visit& visit) {
-  for (int b = 0, at = 0; b < tile.blocks; at += tile.lengths[b], ++b) {
-    // With a constant length, a whole block's loops unroll and have no tails.
-    tile.lengths[b] == block_size ? visit(tile.first_block + b, at, block_size)
-                                  : visit(tile.first_block + b, at, tile.lengths[b]);
+/// Reads at most `tile_size` elements of any floating dtype. Returns the tensor's own memory if that already
+/// is such a run, and `buffer` otherwise.
+template <class T>
+T* read(const Operand& operand, const Tile& tile, T* buffer) {
+  using Other = std::conditional_t<std::is_same_v<T, float>, double, float>;
+  switch (operand.dtype) {
+    case dtype_of<T>():
+      return gather(operand, tile, buffer);
+    case dtype_of<Other>():
+      return read_as<Other>(operand, tile, buffer, [](Other x) { return x; });
+    case DType::bfloat16:
+      return read_as<std::uint16_t>(operand, tile, buffer,
+                                    [](std::uint16_t x) { return formats::widen<formats::Bf16>(x); });
+    default:
+      return read_as<std::uint16_t>(operand, tile, buffer,
+                                    [](std::uint16_t x) { return formats::widen<formats::Fp16>(x); });
   }
 }
 
-/// Calls visit(tile) over a range of a job's blocks.
-template <class Visit>
-THALWEG_INLINE void for_each_tile(const core::Job& job, const std::int64_t* geometry, Range range,
-                                  const Visit& visit) {
-  const Blocks& blocks = job.blocks;
-  auto [first, column] = core::place_of(blocks, range.begin);
-  BlockTile tile{{geometry, first, 0}, range.begin, 0, {}};
-  for (; tile.first_block < range.end; tile.first_block += tile.blocks, tile.first += tile.count) {
-    tile.blocks = static_cast<int>(formats::smaller<std::int64_t>(tile_blocks, range.end - tile.first_block));
-    tile.count = 0;
-    for (int b = 0; b < tile.blocks; ++b) {
-      tile.lengths[b] =
-          static_cast<int>(formats::smaller<std::int64_t>(block_size, blocks.row_length - column));
-      tile.count += tile.lengths[b];
-      column = column + block_size < blocks.row_length ? column + block_size : 0;
-    }
-    visit(tile);
-  }
-}
-
-/// Calls visit(tile) over a range of elements.
-template <class Visit>
-THALWEG_INLINE void for_each_tile(const std::int64_t* geometry, Range range, const Visit& visit) {
-  for (std::int64_t first = range.begin; first < range.end; first += tile_size) {
-    visit(Tile{geometry, first,
-               static_cast<int>(formats::smaller<std::int64_t>(tile_size, range.end - first))});
+/// Writes at most `tile_size` elements to any floating dtype, rounding to nearest.
+template <class T>
+void write(const Operand& operand, const Tile& tile, const T* values) {
+  switch (operand.dtype) {
+    case DType::float64:
+      return write_as<double>(operand, tile, [=](int i) { return static_cast<double>(values[i]); });
+    case DType::float32:
+      return write_as<float>(operand, tile, [=](int i) { return static_cast<float>(values[i]); });
+    case DType::bfloat16:
+      return write_as<std::uint16_t>(operand, tile,
+                                     [=](int i) { return formats::nearest<formats::Bf16>(values[i]); });
+    default:
+      return write_as<std::uint16_t>(operand, tile,
+                                     [=](int i) { return formats::nearest<formats::Fp16>(values[i]); });
   }
 }
 

@@ -1,7 +1,7 @@
 // Stands in for the CUDA back end in a build without it.
 
-#include "core/backend.hpp"
 #include "cuda/memory.hpp"
+#include "plan/backend.hpp"
 #include "thalweg/info.hpp"
 
 namespace thalweg {

@@ -1,6 +1,6 @@
 // The host's side of the CUDA back end: it lays out tables and queues launches, and never waits.
 
-#include "core/backend.hpp"
+#include "plan/backend.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -91,14 +91,14 @@ class Table {
 /// The kernels that are launched over jobs. Each has its own count of chunks for each job.
 enum Launch : std::uint8_t { plain, mixed, wide, norm, launch_kinds };
 
-Launch pass_for(const Job& job, const core::Plan& plan) {
+Launch pass_for(const Job& job, const core::Batch& batch) {
   if (job.weight.dtype == DType::float64) {
     return wide;
   }
   const auto is_plain = [](const Operand& o) {
     return o.dtype == DType::float32 && o.geometry == Operand::flat;
   };
-  const auto accumulators = std::span(plan.accumulators).subspan(job.first_accumulator, job.accumulators);
+  const auto accumulators = std::span(batch.accumulators).subspan(job.first_accumulator, job.accumulators);
   return is_plain(job.weight) && is_plain(job.grad) &&
                  std::all_of(job.state.begin(), job.state.end(), is_plain) &&
                  std::all_of(accumulators.begin(), accumulators.end(),
@@ -120,42 +120,47 @@ class CudaBackend final : public core::Backend {
   void begin(const Execution& execution) override { queue_ = Queue(queue_.device, execution); }
 
   Scratch scratch(std::size_t count) override {
-    return {verdict_.reserve<core::Verdict>(1), numbers_.reserve<double>(count)};
+    if (skipped_in_a_row_ == nullptr) {
+      skipped_in_a_row_ = allocate(queue_.device, sizeof(std::int64_t), Residence::pinned_host);
+      *static_cast<std::int64_t*>(skipped_in_a_row_.get()) = 0;
+    }
+    return {verdict_.reserve<core::Verdict>(1), numbers_.reserve<double>(count),
+            static_cast<std::int64_t*>(skipped_in_a_row_.get())};
   }
 
-  void load(const core::Plan& plan, std::span<const Group> groups) override {
-    plan_ = &plan;
+  void load(const core::Batch& batch, std::span<const Group> groups) override {
+    batch_ = &batch;
     // Each job carries its own copy of its group, so the launches do not depend on the number of groups.
     job_groups_.clear();
     for (auto& starts : starts_) {
       starts.assign(1, 0);
     }
-    for (const Job& job : plan.jobs) {
+    for (const Job& job : batch.jobs) {
       job_groups_.push_back(job.rule != Job::no_rule ? groups[job.group] : Group{});
       std::array<std::int64_t, launch_kinds> chunks{};
-      chunks[pass_for(job, plan)] = divide_up(block_count(job), chunk_blocks);
+      chunks[pass_for(job, batch)] = divide_up(block_count(job), chunk_blocks);
       chunks[norm] = job.norm_part >= 0 ? divide_up(size_of(job), chunk_elements) : 0;
       for (std::size_t kind = 0; kind < launch_kinds; ++kind) {
         starts_[kind].push_back(starts_[kind].back() + chunks[kind]);
       }
     }
     table_.clear();
-    jobs_ = table_.add<Job>(plan.jobs);
+    jobs_ = table_.add<Job>(batch.jobs);
     groups_ = table_.add<Group>(job_groups_);
-    geometry_ = table_.add<std::int64_t>(plan.geometry);
-    accumulators_ = table_.add<core::Accumulator>(plan.accumulators);
+    geometry_ = table_.add<std::int64_t>(batch.geometry);
+    accumulators_ = table_.add<core::Accumulator>(batch.accumulators);
     for (std::size_t kind = 0; kind < launch_kinds; ++kind) {
       device_starts_[kind] = table_.add<std::int64_t>(starts_[kind]);
     }
     // Reserved now, so that running out of memory stops the step before it writes anything.
-    device_constants_ = constants_.reserve<core::Constants>(plan.jobs.size());
+    device_constants_ = constants_.reserve<core::Constants>(batch.jobs.size());
     table_.upload(queue_);
   }
 
   void sum_squares(std::int32_t norm_part, double* out) override {
     const std::int64_t chunks = starts_[norm].back();
     auto* partials = partials_.reserve<double>(chunks);
-    run(chunks, SumSquares{list(norm, 0, plan_->jobs.size()), table_[geometry_], norm_part, partials});
+    run(chunks, SumSquares{list(norm, 0, batch_->jobs.size()), table_[geometry_], norm_part, partials});
     sum(partials, chunks, out);
   }
 
@@ -168,7 +173,7 @@ class CudaBackend final : public core::Backend {
   void step(const core::Verdict* verdict) override {
     const core::Tables tables{table_[geometry_], table_[accumulators_], verdict};
     std::size_t first = 0;
-    for (const std::size_t end : plan_->wave_ends) {
+    for (const std::size_t end : batch_->wave_ends) {
       // Counts advance in a launch of their own, since all of a job's blocks read them.
       core::Constants* constants = device_constants_ + first;
       const auto count = static_cast<std::int64_t>(end - first);
@@ -222,8 +227,9 @@ class CudaBackend final : public core::Backend {
   Queue queue_;
   Table table_;
   Arena constants_, partials_, verdict_, numbers_;
+  Memory skipped_in_a_row_{nullptr, nullptr};
 
-  const core::Plan* plan_ = nullptr;
+  const core::Batch* batch_ = nullptr;
   std::vector<Group> job_groups_;
   std::array<std::vector<std::int64_t>, launch_kinds> starts_;
   Table::Section<Job> jobs_;

@@ -5,10 +5,10 @@
 
 #include <variant>
 
-#include "cuda/linear.hpp"
 #include "cuda/memory.hpp"
 #include "cuda/pass.hpp"
 #include "cuda/prologue.hpp"
+#include "cuda/sums.hpp"
 
 namespace thalweg::cuda {
 

@@ -3,9 +3,9 @@
 // The step as a kernel. A thread block takes one chunk of one job, and a thread takes a run of each of its
 // storage blocks: read everything → decode → rule → average → encode.
 
-#include "core/stage.hpp"
 #include "cuda/run.hpp"
 #include "formats/blocks.hpp"
+#include "kernels/stage.hpp"
 
 namespace thalweg::cuda {
 
@@ -83,8 +83,11 @@ struct Pass {
   using Raw = typename R::Raw;
   using Values = typename R::Values;
   using Noise = formats::Noise;
+  using Lane = formats::OneLane;
   static constexpr int lanes = block_size / Width;  ///< The threads that share a storage block.
   static constexpr bool splits = !Plain && std::is_same_v<T, float>;
+  template <class Remainder>
+  static constexpr int unused_bits = 16 - 8 * sizeof(Remainder);
   static_assert(lanes <= warp_size);
 
   template <class Thread>
@@ -110,7 +113,7 @@ struct Pass {
     std::array<Values, max_states> states;
     THALWEG_UNROLL
     for (int s = 0; s < static_cast<int>(max_states); ++s) {
-      states[s] = decode_state(job.state[s].dtype, raw_states[s], scales[s]);
+      states[s] = decode_state(job.formats[s], job.state[s].dtype, raw_states[s], scales[s]);
     }
     core::with_rule(job.rule, [&]<class Rule>() {
       const auto stage = core::stage_of<Rule, T>(shared.constants);
@@ -120,11 +123,13 @@ struct Pass {
       }
     });
 
-    store_weights(job, run, weights, shared.constants.remainder_noise.from(run.first));
+    const Noise fine = shared.constants.fine_noise.from(run.first);
+    store_weights(job, run, weights, fine);
     THALWEG_UNROLL
     for (int s = 0; s < static_cast<int>(max_states); ++s) {
       if (job.state[s].data != nullptr) {
-        store_state(thread, job, s, run, block, states[s], shared.constants.state_noise[s].from(run.first));
+        store_state(thread, job, s, run, block, states[s], fine,
+                    shared.constants.code_noise[s].from(run.first));
       }
     }
     add_samples(job, run, weights);
@@ -141,8 +146,10 @@ struct Pass {
         Values values;
         core::with_split(job, [&]<class Half, class Remainder>() {
           values = R::each([&](int i) {
-            return formats::join<Half>(R::template get<std::uint16_t>(weights, i),
-                                       R::template get<Remainder>(remainders, i));
+            const auto remainder = static_cast<std::uint16_t>(R::template get<Remainder>(remainders, i));
+            return formats::join<Half, Lane>(
+                {R::template get<std::uint16_t>(weights, i),
+                 static_cast<std::uint16_t>(remainder << unused_bits<Remainder>)})[0];
           });
         });
         return values;
@@ -160,7 +167,9 @@ struct Pass {
           std::array<Remainder, Width> remainders;
           THALWEG_UNROLL
           for (int i = 0; i < Width; ++i) {
-            formats::split<Half>(values[i], noise.at(i), weights[i], remainders[i]);
+            const auto halves = formats::split<Half, Remainder, Lane>({values[i]}, noise.at(i));
+            weights[i] = halves.weight;
+            remainders[i] = static_cast<Remainder>(halves.remainder >> unused_bits<Remainder>);
           }
           run.template write<std::uint16_t>(job.weight, [&](int i) { return weights[i]; });
           run.template write<Remainder>(job.remainder, [&](int i) { return remainders[i]; });
@@ -170,57 +179,66 @@ struct Pass {
     run.store(job.weight, values);
   }
 
-  THALWEG_INLINE static Values decode_state(DType dtype, const Raw& raw, float scale) {
-    if (!Plain && dtype == DType::int8) {
-      return R::each(
-          [&](int i) { return formats::SignedBlocks::decode(R::template get<std::int8_t>(raw, i), scale); });
+  template <class Codec>
+  THALWEG_INLINE static Values decode_block(const Raw& raw, float scale) {
+    const formats::Grid grid = formats::Grid::of(scale);
+    return R::each([&](int i) {
+      return Codec::template decode<Lane>(R::template get<typename Codec::Code>(raw, i), grid)[0];
+    });
+  }
+
+  THALWEG_INLINE static Values decode_state(Format format, DType dtype, const Raw& raw, float scale) {
+    if (!Plain && format == Format::signed8) {
+      return decode_block<formats::SignedBlocks>(raw, scale);
     }
-    if (!Plain && dtype == DType::uint8) {
-      return R::each([&](int i) {
-        return formats::PositiveBlocks::decode(R::template get<std::uint8_t>(raw, i), scale);
-      });
+    if (!Plain && format == Format::positive8) {
+      return decode_block<formats::PositiveBlocks>(raw, scale);
     }
     return R::widen(dtype, raw);
   }
 
   template <class Thread>
   THALWEG_INLINE static void store_state(Thread& thread, const core::Job& job, int slot, const R& run,
-                                         std::int64_t block, const Values& values, Noise noise) {
+                                         std::int64_t block, const Values& values, Noise fine, Noise coarse) {
     const Operand& operand = job.state[slot];
     if (Plain || operand.dtype == dtype_of<T>()) {
       return run.store(operand, values);
     }
-    if (operand.dtype == DType::bfloat16) {
+    if (job.formats[slot] == Format::bfloat16) {
       return run.template write<std::uint16_t>(operand, [&](int i) {
-        return formats::round_randomly(static_cast<float>(values[i]), noise.at(i));
+        return formats::round_stochastically<Lane>({static_cast<float>(values[i])}, fine.at(i));
       });
     }
 
-    const auto encode = [&]<class Grid>(Grid) {
-      formats::Extremes extremes;
-      THALWEG_UNROLL
-      for (int i = 0; i < Width; ++i) {
-        if (i < run.count) {
-          extremes.add(static_cast<float>(values[i]));
-        }
+    const bool is_signed = job.formats[slot] == Format::signed8;
+    std::array<std::uint16_t, Width> rounded;
+    formats::Extremes<Lane> extremes;
+    THALWEG_UNROLL
+    for (int i = 0; i < Width; ++i) {
+      rounded[i] = formats::round_for_block<Lane>({static_cast<float>(values[i])}, fine.at(i));
+      if (i < run.count) {
+        extremes.add(is_signed ? formats::SignedBlocks::magnitude(rounded[i])
+                               : formats::PositiveBlocks::magnitude(rounded[i]));
       }
-      // Every thread has read the old scale by the time that these exchanges end.
-      THALWEG_UNROLL
-      for (int distance = lanes / 2; distance > 0; distance /= 2) {
-        auto& [largest, smallest] = extremes;
-        largest = formats::larger(largest, thread.exchange(largest, distance));
-        if constexpr (Grid::needs_smallest) {
-          smallest = formats::smaller(smallest, thread.exchange(smallest, distance));
-        }
-      }
-      const float scale = Grid::scale(extremes);
+    }
+    // Every thread has read the old scale by the time that these exchanges end.
+    THALWEG_UNROLL
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+      auto& [largest, smallest] = extremes;
+      const std::int32_t other = thread.exchange(largest << 16 | smallest, distance);
+      largest = formats::smaller(largest, static_cast<std::uint16_t>(other >> 16));
+      smallest = formats::smaller(smallest, static_cast<std::uint16_t>(other));
+    }
+    const auto encode = [&]<class Codec>(Codec) {
+      const formats::Grid grid = extremes.template fit<Codec::top>();
       if (thread.index % lanes == 0 && run.count > 0) {
-        job.scales[slot][block] = scale;
+        job.scales[slot][block] = grid.scale();
       }
-      run.template write<typename Grid::Code>(
-          operand, [&](int i) { return Grid::encode(static_cast<float>(values[i]), scale, noise.at(i)); });
+      run.template write<std::uint8_t>(operand, [&](int i) {
+        return static_cast<std::uint8_t>(Codec::template encode<Lane>(rounded[i], grid, coarse.at(i)));
+      });
     };
-    operand.dtype == DType::int8 ? encode(formats::SignedBlocks{}) : encode(formats::PositiveBlocks{});
+    is_signed ? encode(formats::SignedBlocks{}) : encode(formats::PositiveBlocks{});
   }
 
   [[nodiscard]] THALWEG_INLINE bool takes_a_sample(const core::Job& job) const {

@@ -3,9 +3,9 @@
 // The small kernels that run before the pass. Counts and coefficients are worked out on the device, since
 // the host takes no part when a graph is replayed and is not told when a step is skipped.
 
-#include "core/decide.hpp"
-#include "core/stage.hpp"
 #include "cuda/run.hpp"
+#include "kernels/decide.hpp"
+#include "kernels/stage.hpp"
 
 namespace thalweg::cuda {
 
@@ -69,7 +69,9 @@ struct Prologue {
         refresh(rule.betas[0], group.betas[0]);
         refresh(rule.betas[1], group.betas[1]);
       }
-      core::prologue(rule, jobs[j], verdict != nullptr ? verdict->grad_factor : 1, constants[j]);
+      rules::Counters counters = core::next_counters(jobs[j]);
+      core::write_stage(rule, jobs[j], counters, verdict != nullptr ? verdict->grad_factor : 1, constants[j]);
+      core::advance(jobs[j], counters, constants[j]);
     });
   }
 

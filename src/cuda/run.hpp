@@ -5,9 +5,9 @@
 
 #include <type_traits>
 
-#include "core/job.hpp"
 #include "cuda/thread.hpp"
 #include "formats/half.hpp"
+#include "kernels/job.hpp"
 
 namespace thalweg::cuda {
 

@@ -1,8 +1,13 @@
 #pragma once
 
-// Bit-level pieces that the storage formats share. Like the formats, they have no branches that a
-// vectoriser cannot turn into selects.
+// What the storage formats are written with. Each conversion is a template on a type of lanes, L, so that one
+// text serves a GPU thread (`OneLane`) and every vector width (cpu/lanes.hpp).
+//
+// L has `width` elements. They fill one `Halves` or `Shorts` of 16-bit lanes, and `parts` of `Words`, `Ints`
+// or `Floats` of 32-bit lanes. Conversions stay in 16-bit lanes where they can, since an instruction then
+// does twice the work. Results are cast back to their type, because C++ widens one lane's arithmetic to int.
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 
@@ -34,15 +39,67 @@ THALWEG_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
-/// Where x ≥ 0 lies on a float-like grid that is linear from 0 up to `floor`, a power of two, and has
-/// 2²³ places in each octave above it. Dropping low bits of the place gives a coarser grid of that kind.
-THALWEG_INLINE std::uint32_t place_of(float x, float floor) {
-  return bits_of(x + larger(x, floor)) - bits_of(floor);
+/// The bits that x needs. It must not be 0.
+THALWEG_INLINE int bit_width(std::uint32_t x) {
+#if defined(__CUDA_ARCH__)
+  return 32 - __clz(static_cast<int>(x));
+#else
+  return 32 - __builtin_clz(x);
+#endif
 }
 
-THALWEG_INLINE float value_at(std::uint32_t place, float floor) {
-  const float shifted = float_of(place + bits_of(floor));
-  return smaller(shifted - floor, 0.5F * shifted);
+struct OneLane {
+  static constexpr int width = 1;
+  static constexpr int parts = 1;
+  using Halves = std::uint16_t;
+  using Shorts = std::int16_t;
+  using Words = std::uint32_t;
+  using Ints = std::int32_t;
+  using Floats = float;
+  static constexpr bool converts_fp16 = false;  ///< If so, it has `from_fp16`.
+
+  /// Each element's word from its two halves, and each half from the words.
+  THALWEG_INLINE static std::array<Words, parts> words(Halves low, Halves high) {
+    return {static_cast<Words>(high) << 16 | low};
+  }
+  THALWEG_INLINE static std::array<Halves, 2> lows_and_highs(std::array<Words, parts> words) {
+    return {static_cast<Halves>(words[0]), highs(words)};
+  }
+  THALWEG_INLINE static Halves highs(std::array<Words, parts> words) {
+    return static_cast<Halves>(words[0] >> 16);
+  }
+
+  THALWEG_INLINE static Halves halves(int value) { return static_cast<Halves>(value); }
+  THALWEG_INLINE static Shorts shorts(int value) { return static_cast<Shorts>(value); }
+  THALWEG_INLINE static Halves shifted_left(Halves x, int bits) { return static_cast<Halves>(x << bits); }
+  THALWEG_INLINE static Halves shifted_right(Halves x, int bits) { return static_cast<Halves>(x >> bits); }
+  /// x, or 0 where the code, which is below 2¹⁵, is 0.
+  THALWEG_INLINE static Halves unless_zero(Halves code, Halves x) { return code == 0 ? Halves{} : x; }
+  THALWEG_INLINE static Halves saturated_sum(Halves a, Halves b) {
+    return static_cast<Halves>(smaller(a + b, 0xffff));
+  }
+  /// a − b, or 0 if that is negative.
+  THALWEG_INLINE static Halves excess(Halves a, Halves b) { return static_cast<Halves>(a > b ? a - b : 0); }
+  THALWEG_INLINE static Floats lesser(Floats a, Floats b) { return smaller(a, b); }
+  THALWEG_INLINE static Floats greater(Floats a, Floats b) { return larger(a, b); }
+  /// The least of all lanes.
+  THALWEG_INLINE static std::uint16_t least(Halves x) { return x; }
+};
+
+template <class L>
+using AllWords = std::array<typename L::Words, L::parts>;
+template <class L>
+using AllFloats = std::array<typename L::Floats, L::parts>;
+
+/// Applies `function` to each of the one or two parts of some arrays.
+template <class Function, class First, std::size_t Parts, class... Rest>
+THALWEG_INLINE auto each_part(const Function& function, const std::array<First, Parts>& first,
+                              const Rest&... rest) {
+  if constexpr (Parts == 1) {
+    return std::array{function(first[0], rest[0]...)};
+  } else {
+    return std::array{function(first[0], rest[0]...), function(first[1], rest[1]...)};
+  }
 }
 
 }  // namespace thalweg::formats

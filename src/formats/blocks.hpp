@@ -1,83 +1,139 @@
 #pragma once
 
-// 8-bit blocks. Their grids are cut from the bits of a float, so they need no logarithm. A block's scale only
-// slides a window over such a fixed grid: a value that does not change is stored again as it was when the
-// block's largest value moves. Rounding is random and unbiased.
+// 8-bit blocks. A code is a place on a grid that is cut from the bits of a bfloat16, so it needs no
+// logarithm. Each block takes the finest grid that holds all its nonzero magnitudes, so one outlier costs its
+// neighbours some precision and never their size. Coarser grids are subsets of finer ones: a value that does
+// not change is stored again as it was when the block's largest value moves. Rounding is stochastic and
+// unbiased.
 //
-// To encode a block: find its `Extremes`, get the scale from those, and then the codes.
+// To encode a block: `round_for_block` its values, find their `Extremes`, `fit` a grid to those, and then
+// `encode`.
 
-#include <cmath>
-
-#include "formats/bits.hpp"
+#include "formats/half.hpp"
 
 namespace thalweg::formats {
 
-inline constexpr int grid_shift = 20;  ///< The mantissa bits that a code drops, for 8 steps an octave.
-inline constexpr std::int32_t octave = 1 << 23;
+/// Code c, from 1, is the bfloat16 whose bits are base + c·2^shift. Code 0 is zero.
+struct Grid {
+  static constexpr int coarsest = 5;  ///< Four steps an octave.
 
-/// A block's largest and smallest magnitudes, as the bits of floats.
-struct Extremes {
-  /// Added to the largest, so that NaN and magnitudes from 2¹²⁶ up wrap round and lose. One ruined element
-  /// then does not take its block's precision with it.
-  static constexpr std::int32_t bias = 3 * octave;
+  int base;
+  int shift;
 
-  std::int32_t biased_largest = bias;
-  std::int32_t smallest = INT32_MAX;
-
-  THALWEG_INLINE void add(float x) {
-    const std::uint32_t bits = bits_of(x) & ~sign_bit;
-    biased_largest = larger(biased_largest, static_cast<std::int32_t>(bits + bias));
-    smallest = smaller(smallest, static_cast<std::int32_t>(bits));
+  /// A scale is the base as a float32, with the shift in its last bits. It is negated, unlike version 1's.
+  THALWEG_INLINE static Grid of(float scale) {
+    return {static_cast<int>(bits_of(scale) >> 16 & 0x7fff), static_cast<int>(bits_of(scale) & 7)};
   }
-  [[nodiscard]] THALWEG_INLINE std::int32_t largest() const { return biased_largest - bias; }
+  [[nodiscard]] THALWEG_INLINE float scale() const {
+    return float_of(sign_bit | static_cast<std::uint32_t>(base) << 16 | static_cast<std::uint32_t>(shift));
+  }
 };
 
-/// For means of squares: 256 steps up from a floor, over 32, 16, 8 or 4 octaves, the fewest that hold the
-/// block. A slow mean gathers the noise of a thousand roundings, so the finer grids matter. There is no code
-/// for zero, which would make the next step huge: smaller values are raised to the floor.
-///
-/// The scale is the floor, with the count of extra mantissa bits in its own last two.
+inline constexpr int bf16_largest = 0x7f7f;
+inline constexpr int bf16_infinity = 0x7f80;
+
+/// A block's largest finite magnitude and its smallest nonzero one. Each is kept as an unsigned minimum in
+/// which the others wrap round and lose, so a ruined or unused element does not take the block's precision
+/// with it.
+template <class L>
+struct Extremes {
+  using Halves = typename L::Halves;
+
+  Halves under_largest = L::halves(bf16_largest);   ///< `bf16_largest` less the largest.
+  Halves under_smallest = L::halves(bf16_largest);  ///< The smallest less 1.
+
+  THALWEG_INLINE void add(Halves magnitude) {
+    under_largest = smaller(under_largest, Halves(L::halves(bf16_largest) - magnitude));
+    under_smallest = smaller(under_smallest, Halves(magnitude - 1));
+  }
+
+  /// The finest grid whose codes 1 to `Top` hold them, or else the coarsest, which ends at the largest.
+  template <int Top>
+  [[nodiscard]] THALWEG_INLINE Grid fit() const {
+    const int largest = bf16_largest - L::least(under_largest);
+    const int smallest = smaller(L::least(under_smallest) + 1, largest);
+    const auto top = [&](int shift) THALWEG_INLINE_LAMBDA { return (largest + (1 << shift) - 1) >> shift; };
+    // The reach's length in bits gives a shift that is right, or too small by one.
+    constexpr int code_bits = Top < 128 ? 7 : 8;
+    int shift = bit_width(static_cast<std::uint32_t>(largest - smallest) >> code_bits | 1U);
+    shift += static_cast<int>(top(shift) - (smallest >> shift) >= Top);
+    shift = smaller(shift, int{Grid::coarsest});
+    return {larger(top(shift) - Top, 0) << shift, shift};
+  }
+};
+
+/// The first rounding of a value that is bound for a block. Unlike `round_stochastically`, it does not keep
+/// NaN.
+template <class L>
+THALWEG_INLINE typename L::Halves round_for_block(AllFloats<L> values, typename L::Halves noise) {
+  return noisy_highs<L>(words_of<L>(values), noise);
+}
+
+/// The code of a magnitude, before it is limited to the codes that there are.
+template <class L>
+THALWEG_INLINE typename L::Shorts place_on(Grid grid, typename L::Halves magnitude,
+                                           typename L::Halves noise) {
+  const auto place = L::excess(magnitude, L::halves(grid.base)) + L::shifted_right(noise, 16 - grid.shift);
+  return typename L::Shorts(L::shifted_right(typename L::Halves(place), grid.shift));
+}
+
+template <class L>
+THALWEG_INLINE typename L::Halves magnitude_on(Grid grid, typename L::Halves code) {
+  const auto magnitude = typename L::Halves(L::shifted_left(code, grid.shift) + L::halves(grid.base));
+  return L::unless_zero(code, magnitude);
+}
+
+/// For means of squares, which are divided by. The coarsest grid spans 63 octaves. A smaller value is raised
+/// to the grid's floor, and one that has overflowed stays infinite: either mistake would make a step huge.
 struct PositiveBlocks {
   using Code = std::uint8_t;
-  static constexpr bool needs_smallest = true;
+  static constexpr int top = 254;
+  static constexpr int infinite = 255;
 
-  THALWEG_INLINE static float scale(Extremes block) {
-    const std::int32_t reach = block.largest() - block.smallest;
-    const int finer = static_cast<int>(reach <= 254 << (grid_shift - 1)) +
-                      static_cast<int>(reach <= 254 << (grid_shift - 2)) +
-                      static_cast<int>(reach <= 254 << (grid_shift - 3));
-    const std::int32_t step = 1 << (grid_shift - finer);
-    const std::int32_t top = (block.largest() + step - 1) & -step;
-    return float_of(static_cast<std::uint32_t>(larger(top - 255 * step, 0) | finer));
+  /// Only NaN has a sign here, and it counts as infinite.
+  template <class Halves>
+  THALWEG_INLINE static Halves magnitude(Halves rounded) {
+    return rounded;
   }
-  THALWEG_INLINE static int shift(float scale) { return grid_shift - static_cast<int>(bits_of(scale) & 3); }
-  THALWEG_INLINE static std::uint32_t floor(float scale) { return bits_of(scale) & ~3U; }
 
-  THALWEG_INLINE static Code encode(float x, float scale, std::uint32_t random) {
-    const auto place = static_cast<std::int32_t>(bits_of(x) - floor(scale) + (random >> (32 - shift(scale))));
-    return static_cast<Code>(smaller(larger(place >> shift(scale), 0), 255));
+  template <class L>
+  THALWEG_INLINE static typename L::Halves encode(typename L::Halves rounded, Grid grid,
+                                                  typename L::Halves noise) {
+    using Halves = typename L::Halves;
+    using Shorts = typename L::Shorts;
+    const Shorts code = smaller(place_on<L>(grid, rounded, noise), L::shorts(infinite));
+    return Halves(larger(code, smaller(Shorts(rounded), L::shorts(1))));
   }
-  THALWEG_INLINE static float decode(Code code, float scale) {
-    return float_of((static_cast<std::uint32_t>(code) << shift(scale)) + floor(scale));
+  template <class L>
+  THALWEG_INLINE static AllFloats<L> decode(typename L::Halves code, Grid grid) {
+    const typename L::Halves finite = magnitude_on<L>(grid, code);
+    return widen<Bf16, L>(code == infinite ? L::halves(bf16_infinity) : finite);
   }
 };
 
-/// For signed means: a sign bit, 15 octaves up from the scale, and 8 even steps from it down to zero.
+/// For signed means: a sign bit and a magnitude. The coarsest grid spans 31 octaves. A smaller value is
+/// lowered to zero, since rounding it up would make a step too long.
 struct SignedBlocks {
   using Code = std::int8_t;
-  static constexpr bool needs_smallest = false;
+  static constexpr int top = 127;
 
-  THALWEG_INLINE static float scale(Extremes block) {
-    const std::int32_t top = (block.largest() + (1 << grid_shift) - 1) & -octave;
-    return float_of(static_cast<std::uint32_t>(larger(top - 14 * octave, 0)));
+  template <class Halves>
+  THALWEG_INLINE static Halves magnitude(Halves rounded) {
+    return Halves(rounded & 0x7fff);
   }
-  THALWEG_INLINE static Code encode(float x, float scale, std::uint32_t random) {
-    const std::uint32_t place = place_of(::fabsf(x), scale) + (random >> (32 - grid_shift));
-    return static_cast<Code>(smaller(place >> grid_shift, 127U) | ((bits_of(x) >> 24) & 0x80U));
+
+  template <class L>
+  THALWEG_INLINE static typename L::Halves encode(typename L::Halves rounded, Grid grid,
+                                                  typename L::Halves noise) {
+    using Halves = typename L::Halves;
+    const auto code = smaller(place_on<L>(grid, magnitude(rounded), noise), L::shorts(top));
+    return Halves(Halves(code) | (rounded >> 8 & 0x80));
   }
-  THALWEG_INLINE static float decode(Code code, float scale) {
-    const auto wide = static_cast<std::uint32_t>(static_cast<std::int32_t>(code));
-    return float_of((wide & sign_bit) | bits_of(value_at((wide & 0x7fU) << grid_shift, scale)));
+  /// The lanes hold the codes sign-extended.
+  template <class L>
+  THALWEG_INLINE static AllFloats<L> decode(typename L::Halves code, Grid grid) {
+    using Halves = typename L::Halves;
+    return widen<Bf16, L>(Halves(magnitude_on<L>(grid, Halves(code & 0x7f)) | (code & 0x8000)));
   }
 };
 

@@ -7,6 +7,7 @@
 // with the high one rounded to nearest and the low one signed to make up for it.
 
 #include <cmath>
+#include <type_traits>
 
 #include "formats/bits.hpp"
 
@@ -18,36 +19,83 @@ struct Bf16 {
   static constexpr int mantissa_bits = 7;
   static constexpr double smallest_normal = 0x1p-126;
 
-  THALWEG_INLINE static std::uint32_t extend(float x) {
+  template <class L>
+  THALWEG_INLINE static typename L::Words extend(typename L::Floats x) {
+    using Words = typename L::Words;
     // Rounding would carry some NaNs into the sign.
-    return x == x ? bits_of(x) : nan;  // NOLINT(misc-redundant-expression): false for NaN alone
+    return x == x ? same_bits<Words>(x) : Words{} + nan;  // NOLINT(misc-redundant-expression): tests for NaN
   }
-  THALWEG_INLINE static float value(std::uint32_t extended) { return float_of(extended); }
+  template <class L>
+  THALWEG_INLINE static typename L::Floats value(typename L::Words extended) {
+    return same_bits<typename L::Floats>(extended);
+  }
 };
 
+/// Adding the smallest normal number, or doubling, puts subnormal and normal values on one integer scale.
 struct Fp16 {
   static constexpr std::uint32_t infinity = 0x7c000000U;
   static constexpr std::uint32_t nan = 0x7e000000U;
   static constexpr int mantissa_bits = 10;
   static constexpr double smallest_normal = 0x1p-14;
+  static constexpr std::uint32_t smallest_normal_bits = 0x38800000U;  ///< As a float32.
 
   /// Exact from 2⁻¹⁴ up to overflow; smaller values are kept to the nearest 2⁻³⁷.
-  THALWEG_INLINE static std::uint32_t extend(float x) {
-    const std::uint32_t place = place_of(smaller(::fabsf(x), 65536.0F), float{smallest_normal});
-    const std::uint32_t extended = (bits_of(x) & sign_bit) | (place << 3);
-    return x == x ? extended : nan;  // NOLINT(misc-redundant-expression): false for NaN alone
+  template <class L>
+  THALWEG_INLINE static typename L::Words extend(typename L::Floats x) {
+    using Words = typename L::Words;
+    using Floats = typename L::Floats;
+    const auto bits = same_bits<Words>(x);
+    const Floats magnitude = L::lesser(same_bits<Floats>(bits & ~sign_bit), Floats{} + 65536.0F);
+    const Floats shifted = magnitude + L::greater(magnitude, Floats{} + float{smallest_normal});
+    const Words extended = (bits & sign_bit) | (same_bits<Words>(shifted) - smallest_normal_bits) << 3;
+    return x == x ? extended : Words{} + nan;  // NOLINT(misc-redundant-expression): tests for NaN
   }
-  THALWEG_INLINE static float value(std::uint32_t extended) {
-    const std::uint32_t magnitude = extended & ~sign_bit;
-    const std::uint32_t bits = bits_of(value_at(magnitude >> 3, float{smallest_normal}));
-    const bool finite = static_cast<std::int32_t>(magnitude) < static_cast<std::int32_t>(infinity);
-    return float_of((extended & sign_bit) | bits | (finite ? 0U : float_infinity));
+  template <class L>
+  THALWEG_INLINE static typename L::Floats value(typename L::Words extended) {
+    using Words = typename L::Words;
+    using Floats = typename L::Floats;
+    // With the highest exponents of a float32, infinity and NaN stay what they are.
+    const auto large = same_bits<Floats>(extended >> 3 | 0x70000000U);
+    const Floats magnitude = L::lesser(large * 0x1p-111F - float{smallest_normal}, large * 0x1p-112F);
+    return same_bits<Floats>((extended & sign_bit) | same_bits<Words>(magnitude));
   }
 };
 
+template <class Half, class L>
+THALWEG_INLINE AllFloats<L> values_of(AllWords<L> extended) {
+  return each_part([](auto part) THALWEG_INLINE_LAMBDA { return Half::template value<L>(part); }, extended);
+}
+
+template <class Half, class L>
+THALWEG_INLINE AllWords<L> extended_of(AllFloats<L> values) {
+  return each_part([](auto part) THALWEG_INLINE_LAMBDA { return Half::template extend<L>(part); }, values);
+}
+
+/// The high halves of some words, rounded stochastically.
+template <class L>
+THALWEG_INLINE typename L::Halves noisy_highs(AllWords<L> words, typename L::Halves noise) {
+  const auto add = [](auto a, auto b) THALWEG_INLINE_LAMBDA { return a + b; };
+  return L::highs(each_part(add, words, L::words(noise, L::halves(0))));
+}
+
+template <class L>
+THALWEG_INLINE AllWords<L> words_of(AllFloats<L> values) {
+  return each_part([](auto part) THALWEG_INLINE_LAMBDA { return same_bits<typename L::Words>(part); },
+                   values);
+}
+
+template <class Half, class L>
+THALWEG_INLINE AllFloats<L> widen(typename L::Halves bits) {
+  if constexpr (std::is_same_v<Half, Fp16> && L::converts_fp16) {
+    return L::from_fp16(bits);
+  } else {
+    return values_of<Half, L>(L::words(L::halves(0), bits));
+  }
+}
+
 template <class Half>
 THALWEG_INLINE float widen(std::uint16_t bits) {
-  return Half::value(static_cast<std::uint32_t>(bits) << 16);
+  return widen<Half, OneLane>(bits)[0];
 }
 
 /// One rounding to nearest, ties to even. Going through float32 would round twice.
@@ -59,38 +107,60 @@ THALWEG_INLINE std::uint16_t nearest(double x) {
   const double large =
       larger(octave, Half::smallest_normal) * static_cast<double>(1ULL << (52 - Half::mantissa_bits));
   const double rounded = ::copysign((magnitude + large) - large, x);
-  return static_cast<std::uint16_t>(Half::extend(static_cast<float>(rounded)) >> 16);
+  return static_cast<std::uint16_t>(Half::template extend<OneLane>(static_cast<float>(rounded)) >> 16);
 }
 
-/// Unbiased rounding to bfloat16, for state that 8 bits cannot carry.
-THALWEG_INLINE std::uint16_t round_randomly(float x, std::uint32_t random) {
-  return static_cast<std::uint16_t>((Bf16::extend(x) + (random >> 16)) >> 16);
+/// Stochastic rounding to bfloat16.
+template <class L>
+THALWEG_INLINE typename L::Halves round_stochastically(AllFloats<L> values, typename L::Halves noise) {
+  return noisy_highs<L>(extended_of<Bf16, L>(values), noise);
 }
 
-/// The value of a weight and its remainder (int16 or int8). The user may have overwritten the weight, so
-/// the remainder never moves it past its neighbours' midpoints, through zero, or off infinity or NaN.
-template <class Half, class Remainder>
-THALWEG_INLINE float join(std::uint16_t weight, Remainder remainder) {
-  // In 16-bit terms, so that a vector holds twice as many.
-  const auto magnitude = static_cast<std::int16_t>(weight & 0x7fff);
-  const auto low = static_cast<std::int16_t>(remainder * (sizeof(Remainder) == 1 ? 256 : 1));
-  const std::int16_t if_finite = magnitude < static_cast<std::int16_t>(Half::infinity >> 16) ? low : 0;
-  const std::int16_t usable = larger<std::int16_t>(if_finite, magnitude == 0 ? 0 : INT16_MIN);
-  return Half::value((static_cast<std::uint32_t>(weight) << 16) + static_cast<std::uint32_t>(usable));
-}
+/// A 16-bit weight and its remainder. An 8-bit remainder is the high byte of its lane.
+template <class L>
+struct Split {
+  typename L::Halves weight;
+  typename L::Halves remainder;
+};
 
-/// The inverse of `join`: exact with an int16 remainder, unbiased with an int8 one. Ties round away from
-/// zero, since a signed remainder holds −½ of a step and not +½.
-template <class Half, class Remainder>
-THALWEG_INLINE void split(float x, std::uint32_t random, std::uint16_t& weight, Remainder& remainder) {
-  std::uint32_t extended = Half::extend(x);
-  if constexpr (sizeof(Remainder) == 1) {
-    extended += random >> 24;
-    remainder = static_cast<Remainder>(extended >> 8);
+/// The user may have overwritten the weight, so the remainder never moves it past its neighbours' midpoints,
+/// through zero, or off infinity or NaN.
+template <class Half, class L>
+THALWEG_INLINE AllFloats<L> join(Split<L> halves) {
+  using Halves = typename L::Halves;
+  using Shorts = typename L::Shorts;
+  const auto magnitude = Shorts(halves.weight & 0x7fff);
+  auto low = Shorts(halves.remainder);
+  if constexpr (std::is_same_v<Half, Bf16>) {
+    // Beside zero it could only make a subnormal float32. One comparison then serves, as infinity wraps
+    // round.
+    low = Shorts(Halves(magnitude) + 0x80) > 0x80 ? low : L::shorts(0);
   } else {
-    remainder = static_cast<Remainder>(extended);
+    low = magnitude < L::shorts(Half::infinity >> 16) ? low : L::shorts(0);
+    low = magnitude == 0 ? larger(low, L::shorts(0)) : low;
   }
-  weight = static_cast<std::uint16_t>((extended + 0x8000U) >> 16);
+  return values_of<Half, L>(L::words(Halves(low), Halves(halves.weight + Halves(low >> 15))));
+}
+
+/// The inverse of `join`: exact with an int16 remainder, and unbiased with an int8 one, whose lanes' low
+/// bytes are to be dropped. Ties round away from zero, since a signed remainder holds −½ of a step and not
+/// +½.
+template <class Half, class Remainder, class L>
+THALWEG_INLINE Split<L> split(AllFloats<L> values, typename L::Halves noise) {
+  using Halves = typename L::Halves;
+  using Shorts = typename L::Shorts;
+  constexpr bool is_bf16 = std::is_same_v<Half, Bf16>;
+  auto [low, high] = L::lows_and_highs(is_bf16 ? words_of<L>(values) : extended_of<Half, L>(values));
+  if constexpr (is_bf16) {
+    // Rounding would carry some NaNs into the sign. This takes half the work of `Bf16::extend`.
+    high = smaller(Halves(smaller(Shorts(high), L::shorts(0x7fc0))), L::halves(0xffc0));
+  }
+  if constexpr (sizeof(Remainder) == 1) {
+    const auto byte = Halves(noise >> 8);
+    return {Halves(high + (L::saturated_sum(low, byte) >> 15)), Halves(low + byte)};
+  } else {
+    return {Halves(high + (low >> 15)), low};
+  }
 }
 
 }  // namespace thalweg::formats

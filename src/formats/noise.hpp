@@ -1,6 +1,6 @@
 #pragma once
 
-// Random bits for rounding: a function of step, tensor and element, and of nothing else.
+// Random bits for stochastic rounding: a function of step, tensor, stream and element, and of nothing else.
 
 #include <cstdint>
 
@@ -8,29 +8,35 @@
 
 namespace thalweg::formats {
 
-/// The noise for one tensor of state on one step: the top bits of a·element + b, with a and b drawn afresh.
-/// Each element's noise is uniform and independent of its past, and any two elements' are uncorrelated. That
-/// is all that unbiased rounding needs, and in a loop it costs one addition where a hash costs eight.
+/// 16 random bits for each element: a·element + b, with a and b drawn afresh on each step. An element's noise
+/// is uniform and independent of its past, which is all that unbiased rounding needs. Two elements' are
+/// uncorrelated too, unless they are a multiple of some thousands apart. In a loop it costs one addition.
 struct Noise {
-  std::uint32_t slope;
-  std::uint32_t offset;
+  std::uint16_t slope;
+  std::uint16_t offset;
 
-  /// `stream` tells apart a parameter's states and its remainder. This is the SplitMix64 finaliser.
+  [[nodiscard]] THALWEG_INLINE std::uint16_t at(std::int64_t element) const {
+    return static_cast<std::uint16_t>(slope * static_cast<std::uint32_t>(element) + offset);
+  }
+
+  /// The same noise, with `element` counted as element 0.
+  [[nodiscard]] THALWEG_INLINE Noise from(std::int64_t element) const { return {slope, at(element)}; }
+
+  /// This is the SplitMix64 finaliser. Changing it, or a stream's number, changes every run that resumes.
   THALWEG_INLINE static Noise draw(std::uint64_t step, std::uint32_t id, int stream) {
     std::uint64_t x = step * 0x9e3779b97f4a7c15ULL + (8ULL * id + stream + 1) * 0xd1b54a32d192ed03ULL;
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
     x ^= x >> 31;
-    return {static_cast<std::uint32_t>(x >> 32), static_cast<std::uint32_t>(x)};
+    return {static_cast<std::uint16_t>(x >> 48), static_cast<std::uint16_t>(x >> 32)};
   }
 
-  /// A random word, whose top bits are the ones to use. Elements count modulo 2³².
-  [[nodiscard]] THALWEG_INLINE std::uint32_t at(std::int64_t element) const {
-    return slope * static_cast<std::uint32_t>(element) + offset;
-  }
-
-  /// The same noise, with `element` counted as element 0.
-  [[nodiscard]] THALWEG_INLINE Noise from(std::int64_t element) const { return {slope, at(element)}; }
+  /// With this, rounding is to nearest.
+  THALWEG_INLINE static Noise none() { return {0, 0x8000}; }
 };
+
+/// All of an element's float32 values share this stream, to round to bfloat16 or to an 8-bit remainder. State
+/// i takes stream i to round on from there to an 8-bit code.
+inline constexpr int fine_stream = 7;
 
 }  // namespace thalweg::formats

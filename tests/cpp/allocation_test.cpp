@@ -44,7 +44,8 @@ TEST(Allocation, AWarmStepMakesNone) {
     Optimizer optimizer(rule, {.max_grad_norm = 1, .schedule = WarmUp{2, Cosine{.from = 0.1, .steps = 9}}});
     optimizer.add("plain", std::span(weight), std::span(grad));
     const std::size_t group = optimizer.add_group(rule, {.state_bits = 8});
-    optimizer.add("narrow", std::span(narrow), std::span(grad).first(5000), group);
+    optimizer.add("narrow", TensorView(std::span(narrow)).with_shape(Dims{50, 100}),
+                  std::span(grad).first(5000), group);
     optimizer.follow(Ema{});
     optimizer.follow(Swa{.start = 2, .at = Sawtooth{0.1, 0.01, 2}});
     EXPECT_GT(allocations_in([&] { optimizer.step(closure); }), 0) << "the counter does not work";

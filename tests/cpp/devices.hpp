@@ -9,17 +9,19 @@
 #include <random>
 #include <vector>
 
-#include "api/tensors.hpp"
+#include "engine/tensors.hpp"
 #include "thalweg/thalweg.hpp"
 
 namespace thalweg::test {
+
+using Dims = std::vector<std::int64_t>;
 
 /// Elements on a device.
 template <class T>
 class Array {
  public:
   Array(const std::vector<T>& values, Device device)
-      : memory_(api::vector_of(static_cast<std::int64_t>(values.size()), device), dtype_of<T>(), {}) {
+      : memory_(core::vector_of(static_cast<std::int64_t>(values.size()), device), dtype_of<T>(), {}) {
     set(values);
   }
 
@@ -38,7 +40,7 @@ class Array {
   [[nodiscard]] T* data() const { return static_cast<T*>(view().data); }
 
  private:
-  api::Owned memory_;
+  core::Owned memory_;
 };
 
 class OnDevice : public testing::TestWithParam<Device> {

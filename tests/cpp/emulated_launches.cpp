@@ -37,7 +37,7 @@ TEST(EmulatedCuda, LaunchesDoNotDependOnGroupsAndAWarmStepNeitherWaitsNorAllocat
 }
 
 TEST(EmulatedCuda, TheOrderOfBlocksAndThreadsChangesNothing) {
-  for (const Storage storage : storages) {
+  for (const Precision storage : storages) {
     const auto forwards = trial(Nadam{}, storage, gpu);
     emulator().backwards = true;
     const auto backwards = trial(Nadam{}, storage, gpu);
@@ -54,7 +54,7 @@ TEST(EmulatedCuda, AReplayedGraphEqualsEagerSteps) {
     Array grads(Floats(5000), gpu);
     Optimizer optimizer(Nadam{},
                         {.max_grad_norm = 1.0, .state_bits = 8, .lr = {lr.data(), DType::float32, gpu}});
-    optimizer.add("w", weights.view(), warm_up.view());
+    optimizer.add("w", weights.view().with_shape(Dims{50, 100}), warm_up.view());
     Average& average = optimizer.follow(Swa{.every = 2});
     optimizer.step();
     optimizer.set_grad("w", grads.view());

@@ -26,6 +26,20 @@ double magnitude_of(int bits) {
          (exponent == 0 ? mantissa : std::ldexp((1 << Half::mantissa_bits) + mantissa, exponent - 1));
 }
 
+/// An 8-bit remainder is the high byte of `remainder`.
+using Pair = std::pair<std::uint16_t, std::uint16_t>;
+
+template <class Half, class Remainder = std::int16_t>
+Pair split_one(float x, std::uint16_t noise = 0) {
+  const auto [weight, remainder] = split<Half, Remainder, OneLane>({x}, noise);
+  return {weight, sizeof(Remainder) == 1 ? remainder & 0xff00 : remainder};
+}
+
+template <class Half>
+float join_one(Pair pair) {
+  return join<Half, OneLane>({pair.first, pair.second})[0];
+}
+
 template <class Half>
 struct Halves : testing::Test {};
 using BothHalves = testing::Types<Bf16, Fp16>;
@@ -62,11 +76,11 @@ TYPED_TEST(Halves, SplitExactlyWithTiesAwayFromZero) {
       for (const int sign : {0, 0x8000}) {
         const auto x =
             static_cast<float>((sign != 0 ? -1 : 1) * (magnitude_of<TypeParam>(low) + spacing * part / 8192));
-        std::uint16_t weight = 0;
-        std::int16_t remainder = 0;
-        split<TypeParam>(x, 0, weight, remainder);
-        ASSERT_EQ(weight, sign + low + (part >= 4096 ? 1 : 0)) << x;
-        ASSERT_EQ(bits_of(join<TypeParam>(weight, remainder)), bits_of(x)) << x;
+        const Pair pair = split_one<TypeParam>(x);
+        ASSERT_EQ(pair.first, sign + low + (part >= 4096 ? 1 : 0)) << x;
+        // Beside a zero bfloat16 lie only subnormal floats, which a step flushes.
+        const bool flushed = std::is_same_v<TypeParam, Bf16> && pair.first == sign;
+        ASSERT_EQ(bits_of(join_one<TypeParam>(pair)), bits_of(flushed ? 0 * x : x)) << x;
       }
     }
   }
@@ -75,77 +89,104 @@ TYPED_TEST(Halves, SplitExactlyWithTiesAwayFromZero) {
 TYPED_TEST(Halves, KeepAnOverwrittenWeightWhateverItsRemainder) {
   for (int bits = 0; bits < 65536; ++bits) {
     for (const int stale : {-32768, -1, 1, 32767}) {
-      std::uint16_t weight = 0;
-      std::int16_t remainder = 0;
-      split<TypeParam>(join<TypeParam>(bits, static_cast<std::int16_t>(stale)), 0, weight, remainder);
+      const std::uint16_t weight = split_one<TypeParam>(join_one<TypeParam>({bits, stale})).first;
       ASSERT_TRUE(std::isnan(widen<TypeParam>(bits)) ? std::isnan(widen<TypeParam>(weight)) : weight == bits)
           << bits;
     }
   }
 }
 
-/// The mean of `rounded(random)` over evenly spread random words.
-template <class Rounded>
-double mean_of(const Rounded& rounded) {
-  double sum = 0;
-  for (std::uint32_t i = 0; i < 4096; ++i) {
-    sum += rounded((i << 20) + (1U << 19));
+TYPED_TEST(Halves, KeepANanOfAnyPayload) {
+  for (const std::uint32_t bits : {0x7fffffffU, 0xffffffffU, 0x7fc00000U, 0xffc08000U}) {
+    EXPECT_TRUE(std::isnan(join_one<TypeParam>(split_one<TypeParam>(float_of(bits)))));
+    EXPECT_TRUE(std::isnan(join_one<TypeParam>(split_one<TypeParam, std::int8_t>(float_of(bits), 0xffff))));
   }
-  return sum / 4096;
+}
+
+/// The mean of `rounded(noise)` over evenly spread noise.
+template <class Rounded>
+double mean_of(const Rounded& rounded, int count = 256) {
+  double sum = 0;
+  for (int i = 0; i < count; ++i) {
+    sum += rounded(static_cast<std::uint16_t>(i * (65536 / count)));
+  }
+  return sum / count;
 }
 
 TYPED_TEST(Halves, RoundAnEightBitRemainderWithoutBias) {
-  for (const float x : normal(50, 1)) {
-    const double mean = mean_of([&](std::uint32_t random) {
-      std::uint16_t weight = 0;
-      std::int8_t remainder = 0;
-      split<TypeParam>(x, random, weight, remainder);
-      return join<TypeParam>(weight, remainder);
-    });
-    EXPECT_EQ(mean, x);
+  for (const float x : normal(500, 1)) {
+    const auto rounded = [&](std::uint16_t noise) {
+      return join_one<TypeParam>(split_one<TypeParam, std::int8_t>(x, noise));
+    };
+    EXPECT_EQ(mean_of(rounded), x);
   }
 }
 
-Extremes extremes_of(float a, float b) {
-  Extremes extremes;
-  for (const float value : {a, b, NAN, INFINITY}) {
-    extremes.add(value);
+TEST(Bfloat16, RoundsStochasticallyWithoutBias) {
+  for (const float x : {1.001F, -3e-20F}) {
+    const auto rounded = [&](std::uint16_t noise) {
+      return widen<Bf16>(round_stochastically<OneLane>({x}, noise));
+    };
+    EXPECT_EQ(mean_of(rounded, 65536), x);
   }
-  return extremes;
 }
 
-template <class Grid>
-void expect_unbiased_and_close(float largest, float x) {
-  const float scale = Grid::scale(extremes_of(largest, x));
-  const auto rounded = [&](std::uint32_t random) {
-    return Grid::decode(Grid::encode(x, scale, random), scale);
-  };
-  const double spacing = std::max(std::abs(x), std::is_signed_v<typename Grid::Code> ? scale : 0) / 8;
-  EXPECT_NEAR(mean_of(rounded), x, spacing / 4096) << x << " beside " << largest;
-  EXPECT_NEAR(rounded(0), rounded(~0U), spacing);
-  // A value on the grid stays where it is.
-  EXPECT_EQ(Grid::encode(rounded(0), scale, ~0U), Grid::encode(x, scale, 0));
+/// A block that holds these bfloat16 values, beside some that must not matter.
+template <class Codec>
+struct Block {
+  formats::Grid grid;
+
+  Block(float a, float b) {
+    Extremes<OneLane> extremes;
+    for (const float value : {a, b, 0.0F, NAN, INFINITY}) {
+      extremes.add(Codec::magnitude(nearest<Bf16>(value)));
+    }
+    grid = formats::Grid::of(extremes.template fit<Codec::top>().scale());
+  }
+
+  [[nodiscard]] float stored(float x, std::uint16_t noise) const {
+    const auto code =
+        static_cast<typename Codec::Code>(Codec::template encode<OneLane>(nearest<Bf16>(x), grid, noise));
+    return Codec::template decode<OneLane>(static_cast<std::uint16_t>(code), grid)[0];
+  }
+};
+
+template <class Codec>
+void expect_unbiased_and_close(float largest, float value) {
+  const float x = widen<Bf16>(nearest<Bf16>(value));
+  const Block<Codec> block(largest, x);
+  EXPECT_EQ(mean_of([&](std::uint16_t noise) { return block.stored(x, noise); }), x) << "beside " << largest;
+  EXPECT_NEAR(block.stored(x, 0), block.stored(x, 0xffff), std::abs(x) / 4);
+  EXPECT_EQ(block.stored(block.stored(x, 0), 0xffff), block.stored(x, 0)) << "a value on the grid must stay";
 }
 
 TEST(Blocks, RoundWithoutBiasOverTheirWholeRange) {
-  for (const float largest : {1.0F, 1.875F, 1.876F, 1.9999F, 5e-7F, 2.5e-13F, 1e30F}) {
-    for (const float ratio : {1.0F, 0.77F, 0.064F, 0.06F, 1e-3F, 1e-6F, 1e-9F}) {
-      expect_unbiased_and_close<PositiveBlocks>(largest, largest * ratio);
+  for (const float largest : {1.0F, 1.875F, 1.89F, 1.9999F, 5e-7F, 2.5e-13F, 1e30F}) {
+    for (const float ratio : {1.0F, 0.77F, 0.064F, 0.06F, 1e-3F, 1e-6F, 1e-9F, 0.0F}) {
+      expect_unbiased_and_close<PositiveBlocks>(largest, largest * ratio * ratio);
       expect_unbiased_and_close<SignedBlocks>(largest, -largest * ratio);
     }
-    expect_unbiased_and_close<SignedBlocks>(largest, 0);
-    const float scale = PositiveBlocks::scale(extremes_of(largest, 0));
-    EXPECT_GT(PositiveBlocks::decode(PositiveBlocks::encode(0, scale, 0), scale), 0);
   }
-  EXPECT_NEAR(mean_of([](std::uint32_t random) { return widen<Bf16>(round_randomly(1.001F, random)); }),
-              1.001, 2e-6);
+}
+
+TEST(Blocks, ErrTowardsAShorterStepPastTheirRange) {
+  EXPECT_EQ(Block<SignedBlocks>(1, 1e-12F).stored(1e-12F, 0xffff), 0);
+  EXPECT_GT(Block<PositiveBlocks>(1, 1e-24F).stored(1e-24F, 0), 1e-24F);
+  EXPECT_EQ(Block<PositiveBlocks>(1, 1).stored(INFINITY, 0), INFINITY);
 }
 
 TEST(Blocks, UseAFinerGridOverFewerOctaves) {
-  for (const auto& [smallest, steps] : {std::pair{0.1F, 64}, {0.01F, 32}, {1e-4F, 16}, {1e-8F, 8}}) {
-    const float scale = PositiveBlocks::scale(extremes_of(1, smallest));
-    EXPECT_EQ(PositiveBlocks::decode(255 - steps, scale), 0.5F);
+  for (const auto& [smallest, steps] :
+       {std::pair{0.1F, 64}, {0.01F, 32}, {1e-4F, 16}, {1e-8F, 8}, {1e-16F, 4}}) {
+    EXPECT_EQ(Block<PositiveBlocks>(1, smallest).stored(0.50390625F, 0xffff),
+              0.5F + 0.5F / static_cast<float>(steps));
   }
+}
+
+/// A change here would change every run that resumes. The values are SplitMix64's, from another program.
+TEST(Noise, IsPinned) {
+  EXPECT_EQ(Noise::draw(1, 0, fine_stream).at(0), 62085);
+  EXPECT_EQ(Noise::draw(1000, 7, 1).at(123'456'789), 32954);
 }
 
 TEST(Noise, IsUniformAndUncorrelated) {
@@ -153,7 +194,7 @@ TEST(Noise, IsUniformAndUncorrelated) {
   const auto series = [](std::uint32_t id, int stream, std::int64_t element, int lag = 0) {
     std::vector<double> values(steps);
     for (int step = 0; step < steps; ++step) {
-      values[step] = std::ldexp(Noise::draw(step + lag, id, stream).at(element), -32) - 0.5;
+      values[step] = std::ldexp(Noise::draw(step + lag, id, stream).at(element), -16) - 0.5;
     }
     return values;
   };
@@ -164,14 +205,14 @@ TEST(Noise, IsUniformAndUncorrelated) {
   EXPECT_NEAR(std::accumulate(first.begin(), first.end(), 0.0) / steps, 0, 0.01);
   EXPECT_NEAR(covariance(first), 1, 0.03);
   for (const auto& other :
-       {series(1, 0, 5), series(0, 1, 5), series(0, 0, 6), series(0, 0, 5 + 4096), series(0, 0, 5, 1)}) {
+       {series(1, 0, 5), series(0, 1, 5), series(0, 0, 6), series(0, 0, 5 + 512), series(0, 0, 5, 1)}) {
     EXPECT_NEAR(covariance(other), 0, 0.03);
   }
 }
 
 THALWEG_ON_DEVICES(Formats);
 
-/// This runs the vector loops, which on x86-64 are written by hand, on every 16-bit value.
+/// This runs the vector loops on every 16-bit value.
 TEST_P(Formats, StepEveryValueAsTheScalarCodeDoes) {
   const auto check = [&]<class Half, class Stored, class Remainder>() {
     std::vector<Stored> all(65536);
@@ -188,31 +229,40 @@ TEST_P(Formats, StepEveryValueAsTheScalarCodeDoes) {
     parameter.group = 0;
     parameter.weight = weights.view();
     parameter.grad = grads.view();
-    parameter.remainder = remainders.view();
-    parameter.step = step.data();
+    const std::array slots{step.view(), remainders.view()};
+    parameter.slots = slots;
+    parameter.quantized = sizeof(Remainder) == 1;
     const std::array groups{Group{Sgd{.lr = 0.75, .maximize = true}}};
     Engine engine;
     engine.prepare(groups, {&parameter, 1});
     engine.step(groups);
 
+    const auto pair_of = [](Stored weight, Remainder remainder) {
+      return Pair(weight.bits, remainder * (sizeof(Remainder) == 1 ? 256 : 1));
+    };
     const auto new_weights = weights.get();
     const auto new_remainders = remainders.get();
     for (std::size_t i = 0; i < all.size(); ++i) {
-      const float x = join<Half>(all[i].bits, stale[i]);
+      const float x = join_one<Half>(pair_of(all[i], stale[i]));
+      if (std::isnan(x)) {
+        ASSERT_TRUE(std::isnan(widen<Half>(new_weights[i].bits))) << i;
+        continue;
+      }
       if (std::abs(x) < 0x1p-124F) {
         continue;  // The step flushes these.
       }
-      std::uint16_t weight = 0;
-      Remainder remainder = 0;
-      split<Half>(x + 0.75F * widen<Half>(all[i].bits), Noise::draw(1, 0, max_states).at(i), weight,
-                  remainder);
-      ASSERT_EQ(std::pair(new_weights[i].bits, new_remainders[i]), std::pair(weight, remainder)) << i;
+      const std::uint16_t noise = Noise::draw(1, 0, fine_stream).at(static_cast<std::int64_t>(i));
+      const Pair expected = split_one<Half, Remainder>(x + 0.75F * widen<Half>(all[i].bits), noise);
+      ASSERT_EQ(pair_of(new_weights[i], new_remainders[i]), expected) << i;
     }
   };
-  check.operator()<Bf16, BFloat16, std::int16_t>();
-  check.operator()<Bf16, BFloat16, std::int8_t>();
-  check.operator()<Fp16, Float16, std::int16_t>();
-  check.operator()<Fp16, Float16, std::int8_t>();
+  for (const std::string& set : instruction_sets()) {  // The last is the default.
+    set_instruction_set(set);
+    check.operator()<Bf16, BFloat16, std::int16_t>();
+    check.operator()<Bf16, BFloat16, std::int8_t>();
+    check.operator()<Fp16, Float16, std::int16_t>();
+    check.operator()<Fp16, Float16, std::int8_t>();
+  }
 }
 
 TEST_P(Formats, KeepUpdatesThatTheWeightCannotHold) {
@@ -221,7 +271,7 @@ TEST_P(Formats, KeepUpdatesThatTheWeightCannotHold) {
     const Tensor weights(std::vector<double>(4096, 1), DType::bfloat16, device());
     const Tensor grads(std::vector<double>(4096, 1), DType::bfloat16, device());
     Optimizer optimizer(Adam{.lr = 1e-3 * 100 / std::max(steps, 100)}, {.state_bits = bits});
-    optimizer.add("w", weights.view(), grads.view());
+    optimizer.add("w", weights.view().with_shape(Dims{64, 64}), grads.view());
     while (optimizer.steps() < steps) {
       optimizer.step();
     }

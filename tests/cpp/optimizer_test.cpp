@@ -64,7 +64,7 @@ TEST_P(Optimizers, StateStartsAtItsInitialValueInEveryFormat) {
   Optimizer optimizer(Adagrad{.initial_accumulator_value = 0.5});
   optimizer.add("plain", weight.view(0, 3), {});
   optimizer.add("empty", weight.view(3, 0), {});
-  optimizer.add("narrow", weight.view(4096, 4096), {},
+  optimizer.add("narrow", weight.view(4096, 4096).with_shape(Dims{64, 64}), {},
                 optimizer.add_group(optimizer.rule(), {.state_bits = 8}));
   EXPECT_THAT(optimizer.state("plain", "sum"), ElementsAre(0.5, 0.5, 0.5));
   EXPECT_THAT(optimizer.state("narrow", "sum"), AllOf(testing::SizeIs(4096), Each(0.5)));

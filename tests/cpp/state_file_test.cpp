@@ -25,15 +25,15 @@ const std::filesystem::path fixtures = THALWEG_FIXTURES;
 struct Training {
   static constexpr std::int64_t size = 4100;
 
-  api::Owned weight;
+  core::Owned weight;
   Array<float> grad;
   Optimizer optimizer;
 
   Training(const Rule& rule, DType dtype, int bits, Device device)
-      : weight(api::vector_of(size, device), dtype, {}),
+      : weight(core::vector_of(size, device), dtype, {}),
         grad(std::vector<float>(size), device),
         optimizer(rule, {.max_grad_norm = 50, .state_bits = bits, .schedule = Sawtooth{0.1, 0.01, 2}}) {
-    optimizer.add("w", weight.view(), grad.view());
+    optimizer.add("w", weight.view().with_shape(Dims{41, 100}), grad.view());
     optimizer.follow(Swa{.at = Sawtooth{0.1, 0.01, 2}});
     optimizer.follow(Ema{.decay = 0.9, .every = 2});
   }
@@ -50,7 +50,7 @@ struct Training {
   std::vector<double> outcome() {
     const Array<double> wide(std::vector<double>(size), weight.view().device);
     Engine engine;
-    api::assign(engine, wide.view(), weight.view(), {});
+    core::assign(engine, wide.view(), weight.view(), {});
     std::vector<double> result = wide.get();
     result.push_back(static_cast<double>(optimizer.skipped_steps()));
     return result;
@@ -173,8 +173,8 @@ TEST_F(StateFile, EveryAlteredByteIsRefused) {
 }
 
 TEST_F(StateFile, AMismatchIsShown) {
-  EXPECT_THAT(refusal(with_text("state 1\n", "state 2\n")),
-              HasSubstr("version 2 and this release reads version 1"));
+  EXPECT_THAT(refusal(with_text("state 1\n", "state 3\n")),
+              HasSubstr("version 3 and this release reads up to version 2"));
   EXPECT_THAT(refusal("PK"), HasSubstr("not a Thalweg state file"));
   EXPECT_THAT(refusal(with_text("sum float64 (2)", "sum float64 (999999999999999)")),
               HasSubstr("(999999999999999)\" where \"state/2/Adagrad/sum float64 (2)\" should be"));
@@ -242,10 +242,13 @@ TEST(StateFiles, KeepOptionsAndAnyName) {
   EXPECT_THAT(bytes_of(folder / "state"), Not(HasSubstr("θ")));
 }
 
-TEST(StateFiles, OfVersion1Resume) {
+class EachVersion : public testing::TestWithParam<std::string> {};
+INSTANTIATE_TEST_SUITE_P(, EachVersion, testing::Values("v1", "v2"));
+
+TEST_P(EachVersion, Resumes) {
   SavedRun loaded;
   SavedRun whole;
-  loaded.optimizer.load(fixtures / "optimizer-v1.thalweg", with_weights);
+  loaded.optimizer.load(fixtures / ("optimizer-" + GetParam() + ".thalweg"), with_weights);
   EXPECT_THAT(loaded.optimizer.state("SGD", "momentum_buffer"), Pointwise(DoubleNear(1e-12), {2.71, -5.42}));
   loaded.train(2);
   whole.train(5);
@@ -259,19 +262,32 @@ TEST(StateFiles, OfVersion1Resume) {
   }
 }
 
-// The fixture holds one step of Adam on bfloat16 weights, with the gradient below.
-TEST(StateFiles, OfVersion1DecodeTheirEightBitState) {
+/// The fixture holds one step of Adam on bfloat16 weights, with the gradient below.
+void expect_first_step(const std::string& name, const Dims& shape) {
   std::vector<BFloat16> weight(4096);
   Optimizer optimizer(Adam{}, {.state_bits = 8});
-  optimizer.add("w", std::span(weight), {});
-  optimizer.load(fixtures / "optimizer-8-bit-v1.thalweg");
+  optimizer.add("w", TensorView(std::span(weight)).with_shape(shape), {});
+  optimizer.load(fixtures / name);
   const std::vector<double> first = optimizer.state("w", "exp_avg");
   const std::vector<double> second = optimizer.state("w", "exp_avg_sq");
+  std::vector<float> grad(weight.size());
   for (std::size_t i = 0; i < weight.size(); ++i) {
-    const double grad = static_cast<double>(i % 16) - 7.5;
-    ASSERT_NEAR(first[i] / (0.1 * grad), 1, 0.13);
-    ASSERT_NEAR(second[i] / (0.001 * grad * grad), 1, 0.13);
+    grad[i] = static_cast<float>(i % 16) - 7.5F;
+    ASSERT_NEAR(first[i] / (0.1 * grad[i]), 1, 0.13);
+    ASSERT_NEAR(second[i] / (0.001 * grad[i] * grad[i]), 1, 0.13);
   }
+  optimizer.set_grad("w", std::span(grad));
+  optimizer.step();  // Only today's blocks can be stepped.
+  EXPECT_NEAR(optimizer.state("w", "exp_avg")[4095] / (0.19 * 7.5), 1, 0.13);
+  EXPECT_NEAR(optimizer.state("w", "exp_avg_sq")[4095] / (0.002 * 7.5 * 7.5), 1, 0.13);
+}
+
+TEST_P(EachVersion, KeepsEightBitState) {
+  expect_first_step("optimizer-8-bit-matrix-" + GetParam() + ".thalweg", {32, 128});
+}
+
+TEST(StateFiles, OfVersion1WidenTheStateOfAShortVector) {
+  expect_first_step("optimizer-8-bit-v1.thalweg", {4096});
 }
 
 }  // namespace

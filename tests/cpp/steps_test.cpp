@@ -12,7 +12,6 @@ using testing::ElementsAre;
 using testing::FloatNear;
 using testing::HasSubstr;
 using Floats = std::vector<float>;
-using Dims = std::vector<std::int64_t>;
 
 THALWEG_ON_DEVICES(Steps);
 
@@ -118,7 +117,8 @@ TEST_P(Steps, UnscaleBeforeClippingAndObeyFoundInf) {
   parameter.group = 0;
   parameter.weight = weights.view();
   parameter.grad = grads.view();
-  parameter.step = numbers.data() + 2;
+  const std::array slots{numbers.view(2, 1)};
+  parameter.slots = slots;
   const Control control{.device = device(),
                         .max_grad_norm = 2.5,
                         .grad_scale = {scalars.data(), DType::float32, device()},
@@ -159,7 +159,8 @@ TEST(Engine, RefusesABadTensorByIndexBeforeWriting) {
   Floats weights(6);
   Floats state(6);
   Floats other(7, 1);
-  std::array<double, 2> steps{};
+  std::array<double, 1> step{};
+  std::array<TensorView, 2> slots;
   const Dims shape{2, 3};
   const Dims transposed{3, 2};
   const Dims repeating{0, 1};
@@ -170,8 +171,8 @@ TEST(Engine, RefusesABadTensorByIndexBeforeWriting) {
     p.group = 0;
     p.weight = TensorView(std::span(weights)).with_shape(shape);
     p.grad = std::span(other).first(6);
-    p.state[0].values = std::span(state);
-    p.step = steps.data();
+    slots = {std::span(step), std::span(state)};
+    p.slots = slots;
     spoil(p);
     try {
       Engine().prepare(std::array{Group{Sgd{.momentum = 0.9}}}, parameters);
@@ -182,13 +183,12 @@ TEST(Engine, RefusesABadTensorByIndexBeforeWriting) {
   };
   EXPECT_EQ(error([&](Parameter& p) { p.grad = p.grad.with_shape(transposed); }),
             "1: the gradient has shape (3, 2) but the weight has (2, 3)");
-  EXPECT_THAT(error([&](Parameter& p) { p.state[0].values = std::span(other); }),
+  EXPECT_THAT(error([&](Parameter&) { slots[1] = std::span(other); }),
               HasSubstr("momentum_buffer has shape (7)"));
-  EXPECT_THAT(error([&](Parameter& p) { p.state[0].values = std::span(weights); }),
-              HasSubstr("share memory"));
-  EXPECT_THAT(error([&](Parameter& p) { p.state[0].values.dtype = DType::uint8; }),
-              HasSubstr("float32 or int8"));
-  EXPECT_THAT(error([&](Parameter& p) { p.state[0].values.dtype = DType::int8; }), HasSubstr("scales"));
+  EXPECT_THAT(error([&](Parameter&) { slots[1] = std::span(weights); }), HasSubstr("share memory"));
+  EXPECT_THAT(error([&](Parameter&) { slots[1].dtype = DType::uint8; }), HasSubstr("it must be float32"));
+  EXPECT_THAT(error([&](Parameter& p) { p.quantized = true, slots[1].dtype = DType::int8; }),
+              HasSubstr("scales"));
   EXPECT_THAT(error([&](Parameter& p) { p.weight.strides = repeating; }), HasSubstr("one address"));
   EXPECT_THAT(error([](Parameter& p) { p.weight.dtype = DType::bfloat16; }), HasSubstr("remainder"));
   EXPECT_THAT(error([](Parameter& p) { p.weight.read_only = true; }), HasSubstr("read-only"));
@@ -197,7 +197,7 @@ TEST(Engine, RefusesABadTensorByIndexBeforeWriting) {
   EXPECT_THAT(error([](Parameter& p) { p.grad.data = static_cast<char*>(p.grad.data) + 1; }),
               HasSubstr("aligned"));
   EXPECT_THAT(error([](Parameter& p) { p.grad.device = Device::cuda(); }), HasSubstr("on cuda:0"));
-  EXPECT_THAT(error([](Parameter& p) { p.step = nullptr; }), HasSubstr("step is missing"));
+  EXPECT_THAT(error([&](Parameter&) { slots[0] = {}; }), HasSubstr("step is missing"));
   EXPECT_THAT(error([](Parameter& p) { p.group = 4; }), HasSubstr("group is 4"));
 }
 

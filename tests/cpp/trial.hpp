@@ -9,25 +9,25 @@
 
 namespace thalweg::test {
 
-struct Storage {
+struct Precision {
   DType dtype;
   int state_bits;
 };
 
-inline constexpr std::array<Storage, 8> storages{{{DType::float32, 32},
-                                                  {DType::float64, 32},
-                                                  {DType::bfloat16, 32},
-                                                  {DType::float16, 32},
-                                                  {DType::float32, 8},
-                                                  {DType::bfloat16, 8},
-                                                  {DType::float16, 8},
-                                                  {DType::float64, 8}}};
+inline constexpr std::array<Precision, 8> storages{{{DType::float32, 32},
+                                                    {DType::float64, 32},
+                                                    {DType::bfloat16, 32},
+                                                    {DType::float16, 32},
+                                                    {DType::float32, 8},
+                                                    {DType::bfloat16, 8},
+                                                    {DType::float16, 8},
+                                                    {DType::float64, 8}}};
 
 /// A tensor of any floating dtype, which starts `offset` elements into its memory and ends with it.
 class Tensor {
  public:
   Tensor(const std::vector<double>& values, DType dtype, Device device, std::int64_t offset = 0)
-      : memory_(api::vector_of(static_cast<std::int64_t>(values.size()) + offset, device), dtype, {}),
+      : memory_(core::vector_of(static_cast<std::int64_t>(values.size()) + offset, device), dtype, {}),
         offset_(offset) {
     set(values);
   }
@@ -41,36 +41,37 @@ class Tensor {
 
   void set(std::vector<double> values) {
     values.insert(values.begin(), offset_, 0);
-    const api::Owned rounded(api::vector_of(memory_.view().size, {}), memory_.view().dtype, {});
+    const core::Owned rounded(core::vector_of(memory_.view().size, {}), memory_.view().dtype, {});
     Engine engine;
-    api::assign(engine, rounded.view(), std::span(values), {});
+    core::assign(engine, rounded.view(), std::span(values), {});
     memory_.write(rounded.view().data, {});
   }
 
   [[nodiscard]] std::vector<double> get() const {
     std::vector<double> values(memory_.view().size);
     Engine engine;
-    api::assign(engine, std::span(values), memory_.on_cpu({}).view(), {});
+    core::assign(engine, std::span(values), memory_.on_cpu({}).view(), {});
     values.erase(values.begin(), values.begin() + offset_);
     return values;
   }
 
  private:
-  api::Owned memory_;
+  core::Owned memory_;
   std::int64_t offset_;
 };
 
 /// Returns all the weights, state and averages after three steps, of which the second is skipped.
 ///
 /// Gradients are multiples of 2⁻⁶, so that their norm is exact in any order of summation.
-inline std::vector<double> trial(const Rule& rule, Storage storage, Device device, int threads = 0) {
+inline std::vector<double> trial(const Rule& rule, Precision storage, Device device, int threads = 0) {
   struct Layout {
     std::vector<std::int64_t> shape, grad_strides;
     std::int64_t offset;
   };
-  const std::array<Layout, 5> layouts{{{{8320}, {}, 0},          // Aligned, and just over one GPU chunk.
+  const std::array<Layout, 6> layouts{{{{65, 128}, {}, 0},       // Aligned, and just over one GPU chunk.
                                        {{21, 203}, {}, 1},       // Misaligned, with short last blocks.
                                        {{32, 136}, {1, 32}, 0},  // A transposed gradient.
+                                       {{15, 32, 3, 3}, {288, 1, 96, 32}, 0},  // A channels-last one.
                                        {{0}, {}, 0},
                                        {{5}, {}, 3}}};
   Optimizer optimizer(

@@ -107,3 +107,23 @@ def test_grad_scaler_with_no_gradients():
     scaler.scale(torch.ones(()))
     scaler.step(optimizer)
     assert optimizer.skipped_steps == 0
+
+
+def test_a_gradient_that_stays_infinite_is_named_after_100_steps(device):
+    params = [(name, parameter([1.0], device)) for name in ("good", "bad")]
+    optimizer = optim.Adam(params, max_grad_norm=1.0)
+    for grad in [math.inf] * 99 + [1.0] + [math.nan] * 99:
+        step(optimizer, 1.0, grad)
+    before = snapshot(optimizer)
+
+    def go_on():
+        for _ in range(2):  # A GPU's count is read with no wait, and so can be late.
+            step(optimizer, 1.0, math.inf)
+            optimizer.skipped_steps.item()
+
+    with pytest.raises(RuntimeError, match=r"parameter 1 \('bad'\) of group 0: .*100 steps in a row"):
+        go_on()
+    assert_identical(snapshot(optimizer), before)
+    if device.type == "cpu":
+        step(optimizer, 1.0, 1.0)
+        assert (optimizer.skipped_steps, optimizer.state[params[1][1]]["step"]) == (199, 2)

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -301,6 +301,63 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one_two_or_three(ranks, bits, tm
     assert_identical(ranks.run(2, _load, tmp_path, bits)[1], expected)
     assert_identical(ranks.run(3, _load, tmp_path, bits)[2], expected)
     assert_identical(_checkpointed(tmp_path, bits, save=False, shard=False), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("SGD", torch.float32), ("SGD", torch.bfloat16), ("AdamW", torch.bfloat16)]
+)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_flattened_checkpoint_resumes(name, dtype, tmp_path):
+    options, results = StateDictOptions(flatten_optimizer_state_dict=True), []
+    for save in (True, False):
+        model = network(dtype)
+        optimizer = getattr(optim, name)(model.parameters(), max_grad_norm=1.0)
+        for bad in (math.nan, 1) if save else ():
+            give_gradients(model.parameters(), 0)
+            model[0].bias.grad *= bad
+            optimizer.step()
+        state = dict(zip("mo", get_state_dict(model, optimizer, options=options), strict=True))
+        (dcp.save if save else dcp.load)(state, checkpoint_id=tmp_path)
+        if not save:
+            set_state_dict(
+                model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"], options=options
+            )
+        give_gradients(model.parameters(), 1)
+        optimizer.step()
+        assert optimizer.skipped_steps == 1
+        results.append(everything(model, optimizer))
+    assert_identical(*results)
+
+
+def _fsdp1(dtype, bits, use_orig_params):
+    fsdp, results, saved = FullyShardedDataParallel, [], None
+    for _ in range(2):
+        torch.manual_seed(0)
+        layers = nn.Linear(150, 15_001), nn.Tanh(), nn.Linear(15_001, 1)  # Only long shards go 8-bit.
+        model = fsdp(
+            nn.Sequential(*layers).to(dtype), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+        optimizer = optim.AdamW(model.parameters(), state_bits=bits)
+        if saved is None:
+            train(model, optimizer, 2, split=True)
+            saved = copy.deepcopy(
+                ([p.detach() for p in model.parameters()], fsdp.optim_state_dict(model, optimizer))
+            )
+            assert saved[1]["state"]["0.weight"]["exp_avg"].shape == (15_001, 150)
+        else:
+            for param, values in zip(model.parameters(), saved[0], strict=True):
+                param.detach().copy_(values)
+            optimizer.load_state_dict(fsdp.optim_state_dict_to_load(model, optimizer, saved[1]))
+        train(model, optimizer, 2, split=True, first=2)
+        assert any("exp_avg_codes" in entry for entry in optimizer.state.values()) == (bits == 8)
+        results.append([param.detach().clone() for param in model.parameters()])
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 8), (torch.bfloat16, 32), (torch.bfloat16, 8)])
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_saves_and_resumes(ranks, dtype, bits, use_orig_params):
+    ranks.run(2, _fsdp1, dtype, bits, use_orig_params)
 
 
 def _applied(wrap):

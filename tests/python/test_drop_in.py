@@ -1,12 +1,15 @@
 """What code written for torch.optim relies on."""
 
+import ast
 import copy
+import graphlib
 import importlib
 import math
 import pickle
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import thalweg
 from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
 from thalweg import optim
 
@@ -225,9 +229,71 @@ def test_there_is_one_openmp_runtime():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "1"
 
 
-def test_a_rate_that_rounds_to_just_below_zero_is_no_step():
-    weights = parameter([0.0])
-    optimizer = optim.SGD([weights])
-    optimizer.param_groups[0]["lr"] = -1e-19
-    step(optimizer, 1.0)
-    assert weights.item() == 0
+@pytest.mark.parametrize("name", [name for name in optim.__all__ if hasattr(torch.optim, name)])
+def test_each_class_is_its_stock_class(name):
+    optimizer = getattr(optim, name)([parameter([1.0])])
+    for other in ("SGD", "Adam", "AdamW", name):
+        assert isinstance(optimizer, getattr(torch.optim, other)) == issubclass(
+            getattr(torch.optim, name), getattr(torch.optim, other)
+        )
+
+
+@for_forms(lambda form: form.in_pytorch)
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
+def test_a_decay_that_runs_past_zero_steps_and_loads_as_in_pytorch(form):
+    results = []
+    for make in (form.make, form.make_stock):
+        weights = parameter([1.0], dtype=torch.float64)
+        optimizer = make([weights], weight_decay=0.1)
+        for lr in (1e-6, 0, -1e-6, -2e-6):
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.load_state_dict(optimizer.state_dict())
+            step(optimizer, 1.0)
+        results.append(weights - 1)
+    torch.testing.assert_close(*results, rtol=1e-6, atol=0)
+
+
+FORKS = """
+import os, signal, torch, thalweg
+
+def train():
+    params = [torch.nn.Parameter(torch.zeros(128, 128)) for _ in range(4)]
+    for param in params:
+        param.grad = torch.ones(128, 128)
+    thalweg.optim.SGD(params, lr=1, max_grad_norm=1e9).step()
+    return params[3][127, 127].item() == -1
+
+torch.set_num_threads(2)
+assert train()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(0 if train() else 1)
+assert os.wait()[1] == 0
+"""
+
+
+def test_a_forked_child_steps_after_its_parent_has_used_threads():
+    subprocess.run([sys.executable, "-c", FORKS], check=True)
+
+
+def test_no_modules_import_each_other():
+    root = Path(thalweg.__file__).parent
+    trees = {
+        ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+            path.read_text()
+        )
+        for path in root.rglob("*.py")
+    }
+    imports = {
+        name: {
+            f"{node.module}.{alias.name}"
+            if f"{node.module}.{alias.name}" in {*trees, "thalweg._core"}
+            else node.module
+            for node in ast.walk(tree)
+            if isinstance(node, ast.ImportFrom)
+            for alias in node.names
+        }
+        for name, tree in trees.items()
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # This raises at a circle.
+    assert order.index("thalweg.optim._base") < order.index("thalweg.averaging")

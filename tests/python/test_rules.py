@@ -50,6 +50,8 @@ def test_weights_and_state_follow_the_reference(form, dtype, tolerance, extras, 
         reference.step(lambda x, noise=noise: slope * x + noise.cpu().numpy())
     actual = {"weights": weights, **optimizer.state[weights]}
     expected = {"weights": reference.weights, **reference.state}
+    if form.name == "descent":
+        del expected["step"]  # It keeps no state, as in PyTorch.
     assert actual.keys() == expected.keys()
     for key, value in expected.items():
         scale = np.abs(value).mean()
@@ -68,7 +70,7 @@ def test_same_weights_and_state_as_pytorch(form, dtype, device):
         step(theirs, grad)
     (actual,), (expected,) = snapshot(ours), snapshot(theirs)
     if form.rule == "SGD":
-        del actual["step"]
+        assert actual.pop("step", None) == (10 if form.options else None)
     torch.testing.assert_close(actual, expected, check_dtype=False, check_device=False, rtol=1e-5, atol=1e-5)
 
 

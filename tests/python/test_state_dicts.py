@@ -19,6 +19,7 @@ STORAGES = [
     (torch.float16, 8),
 ]
 SHAPE = (40, 150)
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def through_a_file(state):
@@ -85,7 +86,7 @@ def test_pytorchs_state_goes_into_any_storage_and_comes_out_again(form, dtype, b
     ours.load_state_dict(stock.state_dict())
     assert (ours.param_groups[0]["state_bits"], ours.param_groups[0]["max_grad_norm"]) == (bits, 1)
     again = form.make_stock([parameter(weights_of(stock), device)])
-    again.load_state_dict(through_a_file(ours.stock_state_dict()))
+    again.load_state_dict(through_a_file(ours.stock_state_dict(torch.float32)))
     assert again.param_groups[0].keys() - stock.param_groups[0].keys() <= {"fused", "capturable"}
     for key, value in stock.state[weights_of(stock)].items():
         error = 1e-4 * value.abs().max().item()
@@ -185,8 +186,8 @@ DAMAGE = {
     "its 'remainder' has shape": lambda entry, group: entry.update(
         remainder=torch.zeros(2, dtype=torch.int8)
     ),
-    "lr is -1": lambda entry, group: group.update(lr=-1),
-    "format 2": lambda entry, group: group.update(thalweg_format=2),
+    "eps is -1": lambda entry, group: group.update(eps=-1),
+    "format 3": lambda entry, group: group.update(thalweg_format=3),
     r"groups have \[3\] parameters": lambda entry, group: group["params"].append(2),
 }
 
@@ -210,7 +211,7 @@ def test_state_written_directly_is_checked_too():
     step(optimizer, 1.0, 1.0)
     optimizer.state[optimizer.param_groups[0]["params"][1]]["exp_avg"] = torch.zeros(1)
     before = snapshot(optimizer)
-    with pytest.raises(ValueError, match=r"parameter 1 of group 0: the exp_avg has shape \(1\)"):
+    with pytest.raises(ValueError, match=r"parameter 1 of group 0: its 'exp_avg' has shape \(1,\)"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
 
@@ -224,21 +225,134 @@ def test_users_state_dict_hooks_see_the_whole_state():
     assert seen == [3, 3]
 
 
-def test_format_1_still_opens():
-    """The file holds a state dict from after three steps with the same gradients."""
-    fixture = torch.load(Path(__file__).parents[1] / "fixtures/optimizer-1.pt", weights_only=True)
-    params = [parameter(weights) for weights in fixture["weights"]]
+@every_form
+@pytest.mark.parametrize(("dtype", "bits"), STORAGES[::3])
+def test_a_state_dict_has_the_live_keys(form, dtype, bits):
+    optimizer = form.make(
+        [{"params": [parameter(torch.randn(SHAPE), dtype=dtype)]}, {"params": []}], state_bits=bits
+    )
+    live = [set(group) for group in trained(optimizer, 1, seed=0).param_groups]
+    state = optimizer.state_dict()
+    assert [set(group) for group in state["param_groups"]] == live
+    assert [set(entry) for entry in state["state"].values()] == [
+        set(entry) for entry in optimizer.state.values()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "options"),
+    [
+        ("Adam", "exp_avg", {}),
+        ("Adam", "exp_avg_sq", {}),
+        ("Adamax", "exp_inf", {}),
+        ("SGD", "momentum_buffer", {"momentum": 0.9}),
+    ],
+)
+@pytest.mark.parametrize("saved_first", [False, True])
+def test_state_assigned_under_pytorchs_key_replaces_the_codes(name, key, options, saved_first, device):
+    moves = []
+    for bits in (8, 32):
+        weights = parameter(torch.zeros(SHAPE), device)
+        optimizer = trained(getattr(optim, name)([weights], state_bits=bits, **options), 20, seed=0)
+        optimizer.state[weights][key] = torch.zeros_like(weights)
+        if saved_first:
+            optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        before = weights.detach().clone()
+        step(optimizer, 1.0)
+        moves.append(weights - before)
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert (moves[0] - moves[1]).norm() < 0.2 * moves[1].norm()
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+def test_a_parameter_may_be_pruned_with_its_moments(bits):
+    old = parameter(torch.randn(SHAPE), dtype=torch.bfloat16)
+    optimizer = trained(optim.Adam([old], lr=0.1, state_bits=bits), 1, seed=0)
+    new = optimizer.param_groups[0]["params"][0] = parameter(torch.zeros(30, 150), dtype=torch.bfloat16)
+    optimizer.state[new] = optimizer.state.pop(old) | {
+        key: torch.zeros_like(new) for key in ("exp_avg", "exp_avg_sq")
+    }
+    optimizer.state[new]["step"] = 0
+    step(optimizer, 1.0)
+    assert (new == -0.1).all()
+
+
+@for_forms(lambda form: form.in_pytorch)
+@pytest.mark.parametrize("bits", [32, 8])
+@pytest.mark.skipif(not hasattr(torch.optim, "preserve_state_dtype_on_load"), reason="an older PyTorch")
+def test_pytorch_steps_bfloat16_weights_from_our_state_with_no_cast(form, bits):
+    ours = trained(
+        form.make([parameter(torch.randn(SHAPE), dtype=torch.bfloat16)], lr=0.1, state_bits=bits), 2, seed=0
+    )
+    stock = form.make_stock([parameter(weights_of(ours))])
+    with torch.optim.preserve_state_dtype_on_load():
+        stock.load_state_dict(ours.stock_state_dict())
+    theirs, mine = (weights_of(trained(optimizer, 1, seed=1)).float() for optimizer in (stock, ours))
+    assert (theirs - mine).norm() < 0.05 * mine.norm()
+
+
+def fixture(version):
+    """AdamW's state dict from after three steps with the same gradients, and a skipped one."""
+    return torch.load(FIXTURES / f"optimizer-{version}.pt", weights_only=True)
+
+
+def version_1_values(codes, scales):
+    """As docs/storage.md gives them."""
+    scales = scales.repeat_interleave(128, dim=1)[:, : codes.shape[1]]
+    bits = scales.view(torch.int32)
+    if codes.dtype == torch.uint8:
+        return (bits - (bits & 3) + (codes.int() << 20 - (bits & 3))).view(torch.float32)
+    y = (bits + ((codes.int() & 127) << 20)).view(torch.float32)
+    return torch.minimum(y - scales, y / 2).copysign(codes)
+
+
+def version_2_values(codes, scales):
+    """Likewise."""
+    bits = scales.abs().repeat_interleave(128, dim=1)[:, : codes.shape[1]].view(torch.int32)
+    place = codes.int() & (255 if codes.dtype == torch.uint8 else 127)
+    magnitude = ((bits >> 16) + (place << (bits & 7)) << 16).view(torch.float32)
+    return magnitude.where(place > 0, 0).copysign(codes)
+
+
+@pytest.mark.parametrize(("version", "values"), [(1, version_1_values), (2, version_2_values)])
+def test_each_format_still_opens(version, values):
+    file = fixture(version)
+    params = [parameter(weights) for weights in file["weights"]]
     optimizer = optim.AdamW([{"params": [param]} for param in params])
-    optimizer.load_state_dict(fixture["state_dict"])
+    optimizer.load_state_dict(file["state_dict"])
+    assert optimizer.skipped_steps == 1
+    assert [(group["state_bits"], group["thalweg_format"]) for group in optimizer.param_groups] == [
+        (8, 2),
+        (32, 2),
+    ]
+    stored, plain = fixture(version)["state_dict"]["state"].values()
+    assert_identical(optimizer.state[params[1]], plain)
     assert_identical(
-        [optimizer.state[param] for param in params], list(fixture["state_dict"]["state"].values())
+        *([entry[key] for key in ("step", "remainder")] for entry in (optimizer.state[params[0]], stored))
     )
-    assert (optimizer.skipped_steps, [group["state_bits"] for group in optimizer.param_groups]) == (
-        1,
-        [8, 32],
-    )
-    for entry, grad in zip(optimizer.stock_state_dict()["state"].values(), fixture["grads"], strict=True):
+    decoded = optimizer.stock_state_dict(torch.float32)["state"]
+    for key in ("exp_avg", "exp_avg_sq"):
+        expected = values(stored[f"{key}_codes"], stored[f"{key}_scales"])
+        torch.testing.assert_close(decoded[0][key], expected, rtol=0.07 * (version == 1), atol=0)
+    for entry, grad in zip(decoded.values(), file["grads"], strict=True):
         torch.testing.assert_close(entry["exp_avg"], (1 - 0.9**3) * grad.float(), rtol=0.3, atol=1e-4)
         torch.testing.assert_close(
             entry["exp_avg_sq"], (1 - 0.999**3) * grad.float() ** 2, rtol=0.3, atol=1e-9
         )
+
+
+def test_format_1_is_migrated_once_when_it_bypasses_loading():
+    """As from a pickle, or under ZeRO, which also copies its groups over ours on each step."""
+    results = []
+    for directly in (False, True):
+        file = fixture(1)
+        params = [parameter(weights) for weights in file["weights"]]
+        optimizer = optim.AdamW([{"params": [param]} for param in params])
+        optimizer.load_state_dict(file["state_dict"])
+        if directly:
+            optimizer.state.update(zip(params, file["state_dict"]["state"].values(), strict=True))
+        for _ in range(2):
+            optimizer.param_groups[0]["thalweg_format"] = 1 if directly else 2
+            step(optimizer, *file["grads"])
+        results.append(snapshot(optimizer))
+    assert_identical(*results)

@@ -62,7 +62,7 @@ def test_16_bit_weights_follow_the_float32_path_exactly(form, dtype, wide_grads,
     assert_identical(
         ours.pop("weight") + ours.pop("remainder") / 65536 * spacing, expected.pop("weight").double()
     )
-    assert_identical(ours, expected)
+    assert_identical(ours, {"step": torch.tensor(30.0, dtype=torch.float64, device=device)} | expected)
 
 
 @both_widths
@@ -123,6 +123,55 @@ def test_8_bit_state_keeps_to_the_float32_path(form, case, device):
     assert (longest[0] < 3 * longest[1]).all()
 
 
+def column(size):
+    return lambda grad, number: grad[:, 5].mul_(size)
+
+
+def spike(grad, number):
+    grad[:, 5] *= 1e8 if number == 50 else 1
+
+
+@for_forms(
+    lambda form: (
+        not form.known or form.name in ("momentum", "difference", "adagrad", "rmsprop", "adadelta", "amsgrad")
+    )
+)
+@pytest.mark.parametrize("spoil", [column(1e6), column(1e8), spike], ids=["1e6", "1e8", "spike"])
+def test_an_outlier_leaves_its_neighbours_on_their_path(form, spoil, device):
+    options = {"eps": 1e-8} if "eps" in form.options else {}
+    params = [parameter(torch.zeros(32, 128), device) for _ in range(2)]
+    optimizer = form.make(
+        [{"params": [params[0]], "state_bits": 8}, {"params": [params[1]]}], weight_decay=0, **options
+    )
+    path = torch.zeros(601, 2, 32, 128, device=device)
+    for number in range(1, len(path)):
+        grad = 1e-3 * (torch.randn(32, 128) + 0.3)
+        spoil(grad, number)
+        step(optimizer, grad, grad)
+        torch.stack([param.detach() for param in params], out=path[number])
+    narrow, wide = path[-1]
+    assert ((narrow - wide).norm(dim=0) < 0.25 * wide.norm(dim=0)).all()
+    longest = path.diff(dim=0).abs().amax(dim=(0, 2))
+    assert (longest[0] < 3 * longest[1]).all()
+
+
+@pytest.mark.parametrize(
+    "shape", [(8, 64, 3, 3), (5, 200, 3, 3), (40, 37, 2, 2), (9, 48, 5, 5), (16, 16, 7, 7)]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.usefixtures("instruction_set")
+def test_channels_last_filters_step_as_contiguous_ones_do(shape, dtype, device):
+    start, *grads = torch.randn(3, *shape)
+    results = []
+    for layout in (torch.contiguous_format, torch.channels_last):
+        optimizer = optim.Adam([parameter(start.to(memory_format=layout), device, dtype)], state_bits=8)
+        for grad in grads:
+            step(optimizer, grad)
+        results.append(snapshot(optimizer))
+    assert "exp_avg_codes" in results[1][0]
+    assert_identical(*results)
+
+
 def test_a_second_moment_follows_its_gradient_down_beside_one_that_stays(device):
     weights = parameter(torch.zeros(32, 128), device)
     optimizer = optim.Adam([weights], state_bits=8)
@@ -148,7 +197,8 @@ def test_rounding_depends_on_the_tensor_and_not_on_the_global_seed(device):
     assert_identical(snapshot(run(1)), snapshot(run(2)))
     exact = sum(0.1 * 0.9**age * grad.bfloat16().float() for age, grad in enumerate(reversed(grads)))
     errors = [
-        (entry["exp_avg"].cpu() - exact).flatten() for entry in run(1).stock_state_dict()["state"].values()
+        (entry["exp_avg"].cpu() - exact).flatten()
+        for entry in run(1).stock_state_dict(torch.float32)["state"].values()
     ]
     assert abs(torch.stack(errors).corrcoef()[0, 1]) < 0.1
 

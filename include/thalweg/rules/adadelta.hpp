@@ -18,7 +18,7 @@ struct Adadelta {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("rho", rho, rules::up_to_one);
     visit("eps", eps, rules::non_negative);
     visit("weight_decay", weight_decay, rules::non_negative);
@@ -36,9 +36,10 @@ struct Adadelta {
     T lr, eps;
     rules::Mean<T> mean;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& square, T& square_delta) const {
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& square, V& square_delta) const {
       mean.add_square(square, g);
-      const T delta = g * rules::quotient(rules::root(square_delta + eps), rules::root(square + eps));
+      const V delta = g * rules::quotient(rules::root(square_delta + eps), rules::root(square + eps));
       mean.add_square(square_delta, delta);
       weight -= lr * delta;
     }

@@ -20,7 +20,7 @@ struct Adagrad {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("lr_decay", lr_decay, rules::non_negative);
     visit("weight_decay", weight_decay, rules::non_negative);
     visit("initial_accumulator_value", initial_accumulator_value, rules::non_negative);
@@ -38,9 +38,10 @@ struct Adagrad {
     T lr;
     rules::Denominator<T> denominator;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& sum) const {
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& sum) const {
       sum += g * g;
-      weight -= lr * rules::quotient(g, denominator(sum));
+      weight -= lr * denominator.divide(g, sum);
     }
   };
 

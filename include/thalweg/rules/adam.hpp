@@ -24,7 +24,7 @@ struct Adam {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("betas", betas, rules::below_one);
     visit("eps", eps, rules::non_negative);
     visit("weight_decay", weight_decay, rules::non_negative);
@@ -42,6 +42,8 @@ struct Adam {
              {"max_exp_avg_sq", amsgrad ? bits16 : unused}}};
   }
 
+  [[nodiscard]] static constexpr auto forms() { return std::array{Adam{}, Adam{.amsgrad = true}}; }
+
   template <class T>
   struct Update {
     T rate;
@@ -49,11 +51,16 @@ struct Adam {
     rules::Denominator<T> denominator;
     bool amsgrad;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& m, T& v, T& largest) const {
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& m, V& v, V& largest) const {
       first.add(m, g);
       second.add_square(v, g);
-      largest = amsgrad ? rules::maximum(largest, v) : v;
-      weight -= rate * rules::quotient(m, denominator(largest));
+      if (amsgrad) [[unlikely]] {
+        largest = rules::maximum(largest, v);
+      } else {
+        largest = v;
+      }
+      weight -= rate * denominator.divide(m, largest);
     }
   };
 

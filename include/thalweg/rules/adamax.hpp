@@ -18,7 +18,7 @@ struct Adamax {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("betas", betas, rules::below_one);
     visit("eps", eps, rules::non_negative);
     visit("weight_decay", weight_decay, rules::non_negative);
@@ -35,7 +35,8 @@ struct Adamax {
     T rate, beta2, eps;
     rules::Mean<T> first;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& m, T& u) const {
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& m, V& u) const {
       first.add(m, g);
       u = rules::maximum(beta2 * u, rules::magnitude(g) + eps);
       weight -= rate * rules::quotient(m, u);

@@ -18,7 +18,7 @@ struct Lion {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("betas", betas, rules::below_one);
     visit("weight_decay", weight_decay, rules::non_negative);
     visit("maximize", maximize);
@@ -33,11 +33,15 @@ struct Lion {
     T lr;
     rules::Mean<T> ahead, kept;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& m) const {
-      T direction = m;
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& m) const {
+      V direction = m;
       ahead.add(direction, g);
       kept.add(m, g);
-      weight -= direction > 0 ? lr : direction < 0 ? -lr : direction;  // Zero and NaN are their own signs.
+      const V rate = rules::all<V>(lr);
+      weight -= direction > 0   ? rate
+                : direction < 0 ? -rate
+                                : direction;  // Zero and NaN are their own signs.
     }
   };
 

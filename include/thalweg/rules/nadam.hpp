@@ -27,7 +27,7 @@ struct Nadam {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("betas", betas, rules::below_one);
     visit("eps", eps, rules::non_negative);
     visit("weight_decay", weight_decay, rules::non_negative);
@@ -47,10 +47,11 @@ struct Nadam {
     rules::Mean<T> first, second;
     rules::Denominator<T> denominator;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& m, T& v) const {
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& m, V& v) const {
       first.add(m, g);
       second.add_square(v, g);
-      weight -= rules::quotient(rate_m * m + rate_g * g, denominator(v));
+      weight -= denominator.divide(rate_m * m + rate_g * g, v);
     }
   };
 

@@ -23,7 +23,7 @@ struct Nag {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("momentum", momentum, rules::non_negative);
     visit("weight_decay", weight_decay, rules::non_negative);
     visit("form", form, std::array{"look-ahead", "difference"});
@@ -37,12 +37,15 @@ struct Nag {
         {{"momentum_buffer", difference ? signed8 : bits32}, {"prev_grad", difference ? signed8 : unused}}};
   }
 
+  [[nodiscard]] static constexpr auto forms() { return std::array{Nag{}, Nag{.form = Form::difference}}; }
+
   template <class T>
   struct Update {
     T lr, momentum;
     bool difference;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& v, T& previous) const {
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& v, V& previous) const {
       v = momentum * v + (difference ? g + momentum * (g - previous) : g);
       previous = g;
       weight -= lr * v;

@@ -22,7 +22,7 @@ struct Radam {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("betas", betas, rules::below_one);
     visit("eps", eps, rules::non_negative);
     visit("weight_decay", weight_decay, rules::non_negative);
@@ -41,7 +41,8 @@ struct Radam {
     rules::Mean<T> first, second;
     bool adaptive;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& m, T& v) const {
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& m, V& v) const {
       first.add(m, g);
       second.add_square(v, g);
       weight -= rate * (adaptive ? rules::quotient(m, rules::root(v) + eps) : m);

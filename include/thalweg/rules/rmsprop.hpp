@@ -23,7 +23,7 @@ struct Rmsprop {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("alpha", alpha, rules::up_to_one);
     visit("eps", eps, rules::non_negative);
     visit("weight_decay", weight_decay, rules::non_negative);
@@ -40,28 +40,38 @@ struct Rmsprop {
              {"grad_avg", centered ? bits32 : unused}}};
   }
 
+  [[nodiscard]] static constexpr auto forms() {
+    return std::array{Rmsprop{}, Rmsprop{.momentum = 1}, Rmsprop{.centered = true},
+                      Rmsprop{.momentum = 1, .centered = true}};
+  }
+
   template <class T>
   struct Update {
     T lr, momentum;
     rules::Mean<T> mean;
     rules::Denominator<T> denominator;
-    bool centered;
+    bool has_momentum, centered;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& square, T& v, T& centre) const {
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& square, V& v, V& centre) const {
       mean.add_square(square, g);
       mean.add(centre, g);
-      const T spread = square - centre * centre;  // Rounding makes it negative under a steady gradient.
-      const T variance = centered ? rules::maximum(spread, T(0)) : square;
-      const T direction = rules::quotient(g, denominator(variance));
-      v = momentum == 0 ? direction : momentum * v + direction;
+      const V spread = square - centre * centre;  // Rounding makes it negative under a steady gradient.
+      const V variance = centered ? rules::maximum(spread, V{}) : square;
+      const V direction = denominator.divide(g, variance);
+      v = has_momentum ? momentum * v + direction : direction;
       weight -= lr * v;
     }
   };
 
   template <class T>
   THALWEG_INLINE Update<T> at(rules::Counters& /*counters*/) const {
-    return {T(lr), T(momentum), rules::Mean<T>::with_decay(alpha),
-            rules::Denominator<T>::with(eps, eps_inside_root), centered};
+    return {T(lr),
+            T(momentum),
+            rules::Mean<T>::with_decay(alpha),
+            rules::Denominator<T>::with(eps, eps_inside_root),
+            T(momentum) != 0,
+            centered};
   }
 };
 

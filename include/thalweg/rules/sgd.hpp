@@ -21,7 +21,7 @@ struct Sgd {
 
   template <class Visit>
   void options(Visit& visit) {
-    visit("lr", lr, rules::non_negative);
+    visit("lr", lr, rules::finite);
     visit("momentum", momentum, rules::non_negative);
     visit("dampening", dampening, rules::up_to_one);
     visit("weight_decay", weight_decay, rules::non_negative);
@@ -39,20 +39,23 @@ struct Sgd {
     return {{{"momentum_buffer", momentum != 0 ? signed8 : unused}}};
   }
 
+  [[nodiscard]] static constexpr auto forms() { return std::array{Sgd{}, Sgd{.momentum = 1}}; }
+
   template <class T>
   struct Update {
     T lr, momentum, take;
-    bool nesterov;
+    bool has_momentum, nesterov;
 
-    THALWEG_INLINE void operator()(T& weight, T g, T& v) const {
-      v = momentum == 0 ? g : momentum * v + take * g;
+    template <class V>
+    THALWEG_INLINE void operator()(V& weight, V g, V& v) const {
+      v = has_momentum ? momentum * v + take * g : g;
       weight -= lr * (nesterov ? momentum * v + g : v);
     }
   };
 
   template <class T>
   THALWEG_INLINE Update<T> at(rules::Counters& counters) const {
-    return {T(lr), T(momentum), T(counters.step == 1 ? 1 : 1 - dampening), nesterov};
+    return {T(lr), T(momentum), T(counters.step == 1 ? 1 : 1 - dampening), T(momentum) != 0, nesterov};
   }
 };
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg import _core, _model, _shards
-from thalweg._driver import Driver, Work, not_compiled
-from thalweg._sampling import Sampling
-from thalweg._tensors import is_sharded, local
+from thalweg import _core
+from thalweg._engine import modules, shards
+from thalweg._engine.accumulators import Accumulators
+from thalweg._engine.step import Driver, Work
+from thalweg._engine.tensors import is_sharded, local, not_compiled
 from thalweg.averaging import _follow
 from thalweg.averaging._sawtooth import SawtoothLR
 from thalweg.averaging._tracked import Tracked
@@ -49,11 +50,11 @@ class Average:
         if device is not None and torch.device(device).type != "cpu":
             raise ValueError(f"device is {device!r}; it must be 'cpu', or None to stay beside each parameter")
         _core.check_sampling(decay, operator.index(start), operator.index(every))
-        self._model = _model.unwrapped(model)
+        self._model = modules.unwrapped(model)
         self._optimizer = None if optimizer is None else _follow.real_optimizer(optimizer)
         self._schedule = at
         self._position: int | None = None  # The schedule's, at the last step.
-        self._sampling = Sampling(decay, start, every, on_cpu=device is not None)
+        self._sampling = Accumulators(decay, start, every, on_cpu=device is not None)
         self._tracked = Tracked(self._model, params, self._sampling)
         self._driver = Driver()
         self._is_applied = False
@@ -96,11 +97,11 @@ class Average:
                 + ("" if self._schedule is None else ", at the schedule's low points")
             )
         params = self._tracked.refresh()
-        with _model.restoring(self._model, params, via_cpu=self._sampling.on_cpu):
+        with modules.restoring(self._model, params, via_cpu=self._sampling.on_cpu):
             self._is_applied = True
             try:
                 for index, param in enumerate(params):
-                    _model.assign(param, self._sampling.fit(index))
+                    modules.assign(param, self._sampling.fit(index))
                 yield
             finally:
                 self._is_applied = False
@@ -111,7 +112,7 @@ class Average:
         weights = {}
         for index, (name, param) in enumerate(self._named_params().items()):
             shard = sampling.fit(index)
-            weights[name] = _shards.placed_like(param, shard, param.shape) if is_sharded(param) else shard
+            weights[name] = shards.placed_like(param, shard, param.shape) if is_sharded(param) else shard
         sampling.wait_for_gpus()
         return {
             "thalweg_format": FORMAT,
@@ -130,8 +131,8 @@ class Average:
         sampling = self._sampling
         sampling.wait_for_gpus()
         for index, name in enumerate(params):
-            _model.assign(sampling.fit(index), local(state_dict["weights"][name]))
-        _model.assign(sampling.counts, state_dict["counts"])
+            modules.assign(sampling.fit(index), local(state_dict["weights"][name]))
+        modules.assign(sampling.counts, state_dict["counts"])
         sampling.decay, sampling.start, sampling.every = (
             state_dict[key] for key in ("decay", "start", "every")
         )
@@ -163,7 +164,7 @@ class Average:
                 raise ValueError(
                     f"the saved '{name}' has shape {tuple(weights.shape)}, not {tuple(param.shape)}"
                 )
-            _shards.check_placed_alike(f"the saved '{name}'", weights, param)
+            shards.check_placed_alike(f"the saved '{name}'", weights, param)
 
     def _named_params(self) -> dict[str, Tensor]:
         params = self._tracked.refresh()
@@ -188,14 +189,14 @@ class Average:
             and float(schedule.optimizer.param_groups[0]["lr"]) != float(schedule.get_last_lr()[0])
         )
 
-    def _plan(self, *, forced: bool) -> Sampling:
+    def _plan(self, *, forced: bool) -> Accumulators:
         self._check_not_applied("take a sample" if forced else "step")
         self._tracked.refresh()
         self._sampling.forced = forced
         self._sampling.due = forced or self._is_due()
         return self._sampling
 
-    def _before_step(self) -> Sampling | None:
+    def _before_step(self) -> Accumulators | None:
         """This average's part in the step that a Thalweg optimizer is about to take."""
         assert self._optimizer is not None
         if _follow.may_be_dummy_step(self._optimizer) and not _follow.has_gradient(self._optimizer):

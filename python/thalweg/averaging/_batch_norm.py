@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from thalweg import _model, _shards
+from thalweg._engine import modules, shards
 
 Forward = Callable[[Any, Any], object]
 
@@ -42,11 +42,11 @@ def update_bn(
         return
     if process_group is None:
         process_group = _group_of(model)
-    model = _model.unwrapped(model)
+    model = modules.unwrapped(model)
     if device is None:
         device = next(model.parameters(), next(model.buffers())).device
 
-    with _model.restoring(model), contextlib.ExitStack() as undo, torch.no_grad():
+    with modules.restoring(model), contextlib.ExitStack() as undo, torch.no_grad():
         model.train()
         layers = [layer for layer in layers if layer.training]  # A model's own train() may keep some frozen.
         if not layers:
@@ -74,10 +74,10 @@ def _group_of(model: nn.Module) -> "dist.ProcessGroup | None":
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return module.process_group
-    if _model.sharded_modules(model):
-        _model.reshard(model)
+    if modules.sharded_modules(model):
+        modules.reshard(model)
         mesh = next(param.device_mesh for param in model.parameters() if hasattr(param, "device_mesh"))
-        return _shards.group_of(mesh)
+        return shards.group_of(mesh)
     return None
 
 
@@ -117,6 +117,6 @@ class _Tally:
         """A layer that no batch reached keeps what it had."""
         layer: Any = self._layer
         if self.batches:
-            _model.assign(layer.running_mean, self._sums[0] / self._examples)
-            _model.assign(layer.running_var, self._sums[1] / self._examples)
+            modules.assign(layer.running_mean, self._sums[0] / self._examples)
+            modules.assign(layer.running_var, self._sums[1] / self._examples)
             layer.num_batches_tracked.fill_(self.batches)

@@ -2,17 +2,21 @@
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from thalweg._driver import not_compiled
-from thalweg._tensors import local
+from thalweg._engine.step import Follower
+from thalweg._engine.tensors import local, not_compiled
 from thalweg.optim._base import Optimizer
 
-if TYPE_CHECKING:
-    from thalweg.averaging._average import Average
+
+class Sampler(Follower, Protocol):
+    """What the hooks ask of an average."""
+
+    def _check_not_applied(self, action: str) -> None: ...
+    def _sample(self, *, forced: bool, skipped: Tensor | None = None) -> None: ...
 
 
 def real_optimizer(optimizer: Any) -> torch.optim.Optimizer:
@@ -40,19 +44,19 @@ def has_gradient(optimizer: torch.optim.Optimizer) -> bool:
     return any(grad is not None and local(grad).any() for grad in grads)
 
 
-def follow(average: "Average", optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+def follow(average: Sampler, optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     """Start following, and return the call that stops it. The optimizer does not keep the average alive."""
     if isinstance(optimizer, Optimizer):
-        optimizer._averages.add(average)
+        optimizer._followers.add(average)
         reference: Any = weakref.ref(average)
-        return lambda: optimizer._averages.discard(reference())
+        return lambda: optimizer._followers.discard(reference())
     return weakref.finalize(average, _Hooks(weakref.proxy(average), optimizer).remove)
 
 
 class _Hooks:
     """Samples after any other optimizer's step."""
 
-    def __init__(self, average: "Average", optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, average: Sampler, optimizer: torch.optim.Optimizer) -> None:
         self._average = average
         self._pending = self._may_be_dummy = False
         self._skipped_before: Tensor | None = None

@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thalweg import _model
-from thalweg._sampling import Sampling
+from thalweg._engine import modules
+from thalweg._engine.accumulators import Accumulators
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class Tracked:
-    """Fills in a `Sampling`'s parameters and accumulators, and holds their `names`."""
+    """Fills in a `Accumulators`'s parameters and accumulators, and holds their `names`."""
 
-    def __init__(self, model: nn.Module, chosen: Iterable[Tensor] | None, sampling: Sampling) -> None:
+    def __init__(self, model: nn.Module, chosen: Iterable[Tensor] | None, sampling: Accumulators) -> None:
         self._model = model
         self._sampling = sampling
         self._takes_all = chosen is None
@@ -49,7 +49,7 @@ class Tracked:
         self._held = self._contents()
 
     def _find(self) -> dict[str, Tensor]:
-        _model.reshard(self._model)
+        modules.reshard(self._model)
         return {
             ".".join(part for part in name.split(".") if part not in _WRAPPERS): param
             for name, param in self._model.named_parameters()

@@ -11,7 +11,7 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from thalweg._linear import Linear
+from thalweg._engine.sums import Combiner
 from thalweg.checkpoints._checkpoint import CheckpointError, Entry
 
 PIECE = 1 << 19  # Elements. Long enough to hide Python's overhead, and near the size of a core's cache.
@@ -119,7 +119,7 @@ class _Worker:
 
     def __init__(self, coefficients: Sequence[float]) -> None:
         self._coefficients = list(coefficients)
-        self._linear = Linear()
+        self._combiner = Combiner()
         self._inputs = [_Buffer() for _ in range(_GROUP)]
         self._sum = _Buffer(torch.complex128.itemsize)
         self._out = _Buffer()
@@ -156,7 +156,7 @@ class _Worker:
                 out = self._out.view(dtype, count)
             else:
                 out = self._sum.view(torch.promote_types(dtype, torch.float64), count)
-            self._linear.combine(carried + inputs, [1.0] * len(carried) + self._coefficients[group], out)
+            self._combiner.combine(carried + inputs, [1.0] * len(carried) + self._coefficients[group], out)
             carried = [out]
         return carried[0]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._tensors import Kind, kind_of
+from thalweg._core import Kind, kind_of
 from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
 from thalweg.checkpoints._names import with_plain_names
 
@@ -79,7 +79,7 @@ def _identity(tensor: Tensor) -> Hashable:
 
 
 def _fault(tensor: Tensor) -> str | None:
-    if kind_of(type(tensor)) is not Kind.PLAIN:
+    if kind_of(type(tensor)) is not Kind.plain:
         return f"is a {type(tensor).__name__}; save a full state dict of plain tensors"
     if tensor.is_quantized:
         return "is quantised; use the checkpoint from before quantisation"

@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
-from thalweg.optim._classes import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Lion, NAdam, RAdam, RMSprop
+from thalweg.optim._adagrad import Adadelta, Adagrad, RMSprop
+from thalweg.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam
+from thalweg.optim._lion import Lion
 from thalweg.optim._nag import NAG
+from thalweg.optim._sgd import SGD
 
 __all__ = [
     "NAG",

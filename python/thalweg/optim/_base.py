@@ -1,28 +1,25 @@
 """What all our optimizers share: PyTorch's interface on one side, one call to the engine on the other."""
 
-import contextlib
 import copy
-import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from thalweg import _core
-from thalweg._driver import Driver, Work, not_compiled
-from thalweg._norm import GlobalNorm, NormGroup
-from thalweg.optim import _checkpoint, _state
+from thalweg._engine.norm import GlobalNorm, NormGroup
+from thalweg._engine.step import Driver, Follower, Group, Work
+from thalweg._engine.tensors import not_compiled
+from thalweg.optim import _checkpoint
 from thalweg.optim._handover import hand_over
-
-if TYPE_CHECKING:
-    from thalweg.averaging._average import Average
+from thalweg.optim._rule import WithRule
 
 Loss = TypeVar("Loss")
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(WithRule):
     """A `torch.optim.Optimizer` whose step is one pass over all its tensors.
 
     Beside its stock class's arguments, each subclass takes:
@@ -38,21 +35,15 @@ class Optimizer(torch.optim.Optimizer):
     Nothing is bound at construction: parameters, state and options may be replaced between steps.
     """
 
-    _rule: ClassVar[str]
-    """The name of the C++ rule."""
-    _stock: ClassVar[type[torch.optim.Optimizer] | None] = None
-    _formula_defaults: ClassVar[dict[str, Any]] = {}
-    """Our options that change the formula, with the values that give PyTorch's."""
-    _fixed_options: ClassVar[dict[str, Any]] = {}
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        """Take a subclass constructor's `locals()`."""
+    def _set_up(self, arguments: dict[str, Any]) -> None:
+        """Take a subclass constructor's `locals()`. The stock class's constructor is never called."""
         defaults = {key: value for key, value in arguments.items() if key not in ("self", "__class__")}
         params = defaults.pop("params")
         self._start(defaults.pop("grad_norm_group"))
-        defaults |= self._fixed_options | {"thalweg_format": _checkpoint.FORMAT}
-        _core.check_group(self._rule, defaults)
-        super().__init__(params, defaults)
+        defaults |= self._fixed_options | {"thalweg_format": _core.FORMAT}
+        _core.check_defaults(self._rule, defaults)
+        torch.optim.Optimizer.__init__(self, params, defaults)
+        self.param_groups[0]["skipped_steps"] = 0
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values only, so that a pickle depends on none of our inner classes. A process group cannot be
@@ -65,7 +56,7 @@ class Optimizer(torch.optim.Optimizer):
         state = dict(state)
         if (ours := state.pop("thalweg", None)) is not None:
             self._start(ours["grad_norm_group"], ours["report"])
-        super().__setstate__(state)
+        torch.optim.Optimizer.__setstate__(self, state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -76,12 +67,17 @@ class Optimizer(torch.optim.Optimizer):
     def _start(self, norm_group: NormGroup, report: Tensor | None = None) -> None:
         self._norm = GlobalNorm(norm_group)
         self._driver = Driver(report)
-        self._averages: weakref.WeakSet[Average] = weakref.WeakSet()
+        self._shards: dict[int, tuple[Any, int, int, bool]] = {}
+        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # Only with fused=True, as in PyTorch: trainers take this flag to mean that they must not clip.
         return bool(self.defaults["fused"])
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        self.defaults["fused"] = value
 
     @property
     def grad_norm(self) -> Tensor:
@@ -102,7 +98,7 @@ class Optimizer(torch.optim.Optimizer):
                 # ZeroRedundancyOptimizer copies its arguments into each group, and back again from ours. A
                 # process group left there would keep its state from being saved.
                 param_group["grad_norm_group"] = None
-        super().add_param_group(param_group)
+        torch.optim.Optimizer.add_param_group(self, param_group)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -122,68 +118,44 @@ class Optimizer(torch.optim.Optimizer):
 
     @not_compiled
     def _update(self) -> None:
-        samplings = [average._before_step() for average in self._averages]
+        averages = [follower._before_step() for follower in self._followers]
         found_inf = getattr(self, "found_inf", None)
         self._driver.run(
             Work(
                 describe=self._describe,
                 state=self.state,
-                averages=[sampling for sampling in samplings if sampling is not None],
+                averages=[average for average in averages if average is not None],
+                optimizer=self,
                 rule=self._rule,
                 groups=self.param_groups,
-                conform=self._conform,
-                shard=self._norm.shard,
-                hand_over=functools.partial(hand_over, self),
-                norm=self._norm,
+                shards=self._shards,
                 grad_scale=getattr(self, "grad_scale", None),
                 found_inf=found_inf if found_inf is None else torch.as_tensor(found_inf),
             )
         )
 
+    def _hand_over(self, pairs: list[tuple[Group, Tensor]]) -> None:
+        hand_over(self, pairs)
+
     def state_dict(self) -> dict[str, Any]:
         """The state as it is held. PyTorch can load it too, unless it is 8-bit."""
+        # A flattened distributed checkpoint restores only the keys that the live groups have.
+        self.param_groups[0]["skipped_steps"] = int(self.skipped_steps)
         with self.register_state_dict_post_hook(_checkpoint.export, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
-    def stock_state_dict(self) -> dict[str, Any]:
-        """A state dict for the stock class of this name, with 8-bit state decoded and no remainders."""
-        return _checkpoint.to_stock(self, self.state_dict())
+    def stock_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        """A state dict for the stock class of this name, with 8-bit state decoded and no remainders.
+
+        As there, each parameter's state has its dtype. To go on with float32 weights, pass `torch.float32`.
+        """
+        return _checkpoint.to_stock(self, self.state_dict(), dtype)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or PyTorch's. If it does not fit, raise ValueError and change nothing."""
-        load = _checkpoint.Load()
+        load = _checkpoint.Load(self._driver)
         with (
             self.register_load_state_dict_pre_hook(load.lift_out),  # type: ignore[arg-type]
             self.register_load_state_dict_post_hook(load.put_back, prepend=True),  # type: ignore[arg-type]
         ):
             super().load_state_dict(state_dict)
-
-    def _conform(self, group: dict[str, Any], param: Tensor) -> None:
-        with self._blaming(param):
-            entry = _state.conformed(
-                self._rule, group, param, self.state.get(param, {}), seed=len(self.state)
-            )
-        self.state[param] = entry
-
-    def _own_formula(self, group: dict[str, Any]) -> list[str]:
-        """Name what makes this group's formula differ from the stock class's."""
-        if self._stock is None:
-            return [self._rule]
-        return [
-            f"{key}={group[key]!r}" for key, stock in self._formula_defaults.items() if group[key] != stock
-        ]
-
-    def _describe(self, param: Tensor) -> str:
-        for number, group in enumerate(self.param_groups):
-            for index, other in enumerate(group["params"]):
-                if other is param:
-                    name = f" ('{group['param_names'][index]}')" if "param_names" in group else ""
-                    return f"parameter {index}{name} of group {number}"
-        return f"an averaged parameter of shape {tuple(param.shape)}"
-
-    @contextlib.contextmanager
-    def _blaming(self, param: Tensor) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{self._describe(param)}: {error}") from None

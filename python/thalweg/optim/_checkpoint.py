@@ -2,20 +2,17 @@
 
 import copy
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from thalweg import _core
-from thalweg._tensors import is_sharded
-from thalweg.optim import _state
-
-if TYPE_CHECKING:
-    from thalweg.optim._base import Optimizer
-
-FORMAT = 1
-"""The version of what we add to PyTorch's state dict. Each group holds it, as `thalweg_format`."""
+from thalweg._engine import state
+from thalweg._engine.state import Entry
+from thalweg._engine.step import Driver
+from thalweg._engine.tensors import is_sharded, is_under_fsdp1
+from thalweg.optim._rule import WithRule, check_format
 
 OWN_DEFAULTS = {"max_grad_norm": None, "state_bits": 32}
 
@@ -33,21 +30,18 @@ def _params(
     }
 
 
-def export(optimizer: "Optimizer", state_dict: StateDict) -> None:
+def export(optimizer: WithRule, state_dict: StateDict) -> None:
     """Finish a state dict in place."""
-    state = state_dict["state"]
-    for key, (index, _) in _params(optimizer.param_groups, state_dict["param_groups"]).items():
-        if entry := state.get(key):
-            state[key] = {name: _exported(name, value) for name, value in entry.items()}
-            if optimizer._rule == "SGD" and _is_absent_in_pytorch(state[key], optimizer.param_groups[index]):
-                del state[key]
-    state_dict["param_groups"][0]["skipped_steps"] = int(optimizer.skipped_steps)
-
-
-def _is_absent_in_pytorch(entry: _state.Entry, group: dict[str, Any]) -> bool:
-    """For SGD. A count alone has no effect, and would be a key that an unused parameter lacks. And PyTorch
-    would take the zero buffer that a skipped first step leaves for one in use, and dampen the next."""
-    return entry.keys() == {"step"} or bool(group["dampening"] and entry.get("step") == 0)
+    entries = state_dict["state"]
+    for key, (index, param) in _params(optimizer.param_groups, state_dict["param_groups"]).items():
+        if not (entry := entries.get(key)):
+            continue
+        entry = state.as_edited(param, entry)
+        if is_under_fsdp1(param):
+            entry = state.all_float(param, entry)  # It gathers only one dtype, and only the weight's shape.
+        entries[key] = {name: _exported(name, value) for name, value in entry.items()}
+        if not optimizer._is_saved(optimizer.param_groups[index], entry):
+            del entries[key]
 
 
 def _exported(name: str, value: Any) -> Any:
@@ -58,17 +52,17 @@ def _exported(name: str, value: Any) -> Any:
     return value
 
 
-def to_stock(optimizer: "Optimizer", state_dict: StateDict) -> StateDict:
+def to_stock(optimizer: WithRule, state_dict: StateDict, dtype: torch.dtype | None) -> StateDict:
     groups = state_dict["param_groups"]
     if options := sorted({option for group in groups for option in optimizer._own_formula(group)}):
         raise ValueError(f"PyTorch has no {', '.join(options)}, so it could not continue this run")
-    state = dict(state_dict["state"])
+    entries = dict(state_dict["state"])
     for key, (_, param) in _params(optimizer.param_groups, groups).items():
-        if key in state:
-            state[key] = _state.decoded(param, state[key])
+        if key in entries:
+            entries[key] = optimizer._as_stock(param, entries[key], dtype)
     ours = {*OWN_DEFAULTS, *optimizer._formula_defaults, "thalweg_format", "skipped_steps"}
     return {
-        "state": state,
+        "state": entries,
         "param_groups": [{key: value for key, value in group.items() if key not in ours} for group in groups],
     }
 
@@ -76,11 +70,12 @@ def to_stock(optimizer: "Optimizer", state_dict: StateDict) -> StateDict:
 class Load:
     """The two hooks of one `load_state_dict`. They keep the state away from PyTorch, which would cast it."""
 
-    def __init__(self) -> None:
-        self._entries: dict[Tensor, _state.Entry] = {}
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._entries: dict[Tensor, Entry] = {}
         self._skipped_steps = 0.0
 
-    def lift_out(self, optimizer: "Optimizer", state_dict: StateDict) -> StateDict:
+    def lift_out(self, optimizer: WithRule, state_dict: StateDict) -> StateDict:
         """Check and convert everything, and change nothing yet."""
         live, saved = optimizer.param_groups, state_dict["param_groups"]
         sizes = [[len(group["params"]) for group in groups] for groups in (saved, live)]
@@ -89,39 +84,34 @@ class Load:
                 f"the loaded groups have {sizes[0]} parameters, but the optimizer's have {sizes[1]}"
             )
         groups = [_merged(optimizer, *pair) for pair in zip(live, saved, strict=True)]
-        self._skipped_steps = _state.checked_counter("skipped_steps", groups[0].pop("skipped_steps", 0))
+        self._skipped_steps = state.checked_counter("skipped_steps", groups[0].setdefault("skipped_steps", 0))
 
         others = dict(state_dict["state"])
-        for seed, (key, (index, param)) in enumerate(_params(live, saved).items()):
+        for key, (index, param) in _params(live, saved).items():
             if entry := others.pop(key, None):
-                self._entries[param] = _loaded(optimizer, groups[index], param, entry, seed)
+                self._entries[param] = _loaded(optimizer, groups[index], param, entry)
         return {**state_dict, "state": others, "param_groups": groups}
 
-    def put_back(self, optimizer: "Optimizer") -> None:
-        optimizer.state.update(self._entries)
-        optimizer._driver.report = optimizer._driver.report.new_tensor([self._skipped_steps, math.nan])
+    def put_back(self, optimizer: WithRule) -> None:
+        optimizer.state.update({param: entry for param, entry in self._entries.items() if entry})
+        self._driver.report = self._driver.report.new_tensor([self._skipped_steps, math.nan])
 
 
-def _merged(optimizer: "Optimizer", live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+def _merged(optimizer: WithRule, live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     """Saved options win, as in PyTorch, except for clipping or 8-bit state that the user has switched on."""
-    if saved.get("thalweg_format", FORMAT) != FORMAT:
-        raise ValueError(
-            f"the state has format {saved['thalweg_format']!r}, and this release reads format {FORMAT}"
-        )
+    check_format(saved)
     group = {key: live[key] for key in optimizer.defaults if key in live} | saved
     group |= {key: live[key] for key, default in OWN_DEFAULTS.items() if live[key] != default}
-    group |= optimizer._fixed_options
+    group |= optimizer._fixed_options | {"thalweg_format": _core.FORMAT}
     _core.check_group(optimizer._rule, group)
     return group
 
 
-def _loaded(
-    optimizer: "Optimizer", group: dict[str, Any], param: Tensor, saved: dict[str, Any], seed: int
-) -> _state.Entry:
+def _loaded(optimizer: WithRule, group: dict[str, Any], param: Tensor, saved: dict[str, Any]) -> Entry:
     with optimizer._blaming(param):
         if saved.get("step") is not None:
-            _state.checked_counter("step", saved["step"])
-        entry = _state.conformed(optimizer._rule, group, param, saved, seed=seed)
+            state.checked_counter("step", saved["step"])
+        entry = optimizer._conformed(group, param, dict(saved))
     # Copy what is still the caller's, unless it is this optimizer's own and was loaded in place.
     live = optimizer.state.get(param, {})
     for key, value in entry.items():

@@ -1,18 +1,15 @@
 """Lets PyTorch's own arithmetic step what the engine cannot address."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from thalweg.optim import _state
-
-if TYPE_CHECKING:
-    from thalweg.optim._base import Optimizer
+from thalweg.optim._rule import WithRule
 
 
-def hand_over(optimizer: "Optimizer", pairs: list[tuple[dict[str, Any], Tensor]]) -> None:
+def hand_over(optimizer: WithRule, pairs: list[tuple[dict[str, Any], Tensor]]) -> None:
     """Step these (group, parameter) pairs with the stock class's step, and fire no hook."""
     groups: dict[int, dict[str, Any]] = {}
     for group, param in pairs:
@@ -22,9 +19,9 @@ def hand_over(optimizer: "Optimizer", pairs: list[tuple[dict[str, Any], Tensor]]
         groups[id(group)]["params"].append(param)
         if param.is_conj() or param.is_neg():
             groups[id(group)]["foreach"] = False  # The default on a GPU, which cannot write to such a view.
-    for group, param in pairs:
+    for _, param in pairs:
         if entry := optimizer.state.get(param):
-            optimizer.state[param] = _as_stock(group, param, entry)
+            optimizer.state[param] = optimizer._as_stock(param, entry)
 
     assert optimizer._stock is not None
     stock = object.__new__(optimizer._stock)
@@ -33,7 +30,7 @@ def hand_over(optimizer: "Optimizer", pairs: list[tuple[dict[str, Any], Tensor]]
         inspect.unwrap(optimizer._stock.step)(stock)
 
 
-def _check(optimizer: "Optimizer", group: dict[str, Any], param: Tensor) -> None:
+def _check(optimizer: WithRule, group: dict[str, Any], param: Tensor) -> None:
     options = optimizer._own_formula(group)
     options += [
         f"{key}={group[key]!r}"
@@ -58,13 +55,3 @@ def _reason(group: dict[str, Any], param: Tensor) -> str:
     return (
         f"the engine cannot address a {type(param).__name__} of {param.dtype} on {param.device} like this one"
     )
-
-
-def _as_stock(group: dict[str, Any], param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
-    result = _state.decoded(param, entry)
-    if "dampening" in group:
-        result.pop("step", None)  # PyTorch's SGD would let it go stale.
-    for key, value in result.items():
-        if isinstance(value, Tensor) and key not in ("step", "mu_product") and value.dtype != param.dtype:
-            result[key] = value.to(param.dtype)
-    return result

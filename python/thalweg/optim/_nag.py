@@ -7,10 +7,11 @@ from typing import Literal
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg import _core, _model
-from thalweg._linear import Linear
-from thalweg._norm import NormGroup
-from thalweg._tensors import local
+from thalweg import _core
+from thalweg._engine import modules
+from thalweg._engine.norm import NormGroup
+from thalweg._engine.sums import Combiner
+from thalweg._engine.tensors import local
 from thalweg.optim._base import Loss, Optimizer
 
 
@@ -41,11 +42,11 @@ class NAG(Optimizer):
         state_bits: int = 32,
         grad_norm_group: NormGroup = None,
     ) -> None:
-        super().__init__(locals())
+        self._set_up(locals())
 
     @functools.cached_property
-    def _linear(self) -> Linear:
-        return Linear()
+    def _combiner(self) -> Combiner:
+        return Combiner()
 
     def _evaluate(self, closure: Callable[[], Loss] | None) -> Loss | None:
         groups = [group for group in self.param_groups if group["form"] == "look-ahead"]
@@ -64,8 +65,10 @@ class NAG(Optimizer):
                     if self.state.get(param) and param not in unshifted:
                         self._conform(group, param)
                         unshifted[param] = local(param).detach().clone()
-                        self._linear.combine([param, self.state[param]["momentum_buffer"]], [1, shift], param)
+                        self._combiner.combine(
+                            [param, self.state[param]["momentum_buffer"]], [1, shift], param
+                        )
             return super()._evaluate(closure)
         finally:
             for param, saved in reversed(unshifted.items()):
-                _model.assign(param, saved)
+                modules.assign(param, saved)

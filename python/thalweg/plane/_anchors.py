@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from thalweg._linear import Linear
+from thalweg._engine.sums import Combiner
 from thalweg.checkpoints import Checkpoint, CheckpointError, match_checkpoints
 from thalweg.plane._weights import Source, Weights, open_weights, read_all, short_labels
 
@@ -49,13 +49,13 @@ class Anchors:
         return [read_all(checkpoint) for checkpoint in self.matched()]
 
     def combined(self, coefficients: Sequence[float], dtype: torch.dtype | None) -> dict[str, Tensor]:
-        linear, state = Linear(), {}
+        combiner, state = Combiner(), {}
         for name, first in self.states[0].items():
             if name in self.moving:
                 inputs = [each[name] for each in self.states]
                 widest = functools.reduce(torch.promote_types, (tensor.dtype for tensor in inputs))
                 out = torch.empty_like(first, dtype=widest if first.is_complex() else dtype or widest)
-                state[name] = linear.combine(inputs, coefficients, out)
+                state[name] = combiner.combine(inputs, coefficients, out)
             else:
                 state[name] = first.clone()
         return state

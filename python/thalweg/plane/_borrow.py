@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from thalweg import _model
-from thalweg._linear import Linear
+from thalweg._engine import modules
+from thalweg._engine.sums import Combiner
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._weights import named_tensors
 
@@ -15,7 +15,7 @@ from thalweg.plane._weights import named_tensors
 class Borrowed:
     def __init__(self, model: nn.Module, anchors: Anchors) -> None:
         self._targets = _targets(model, anchors)
-        self._linear = Linear()
+        self._combiner = Combiner()
         distinct = {id(self._targets[name]): name for name in sorted(anchors.moving) if name in self._targets}
         self._moving = [
             (self._targets[name], [state[name].to(self._targets[name].device) for state in anchors.states])
@@ -33,12 +33,12 @@ class Borrowed:
             self.load(self._fixed)
             self._holds_fixed = True
         for target, inputs in self._moving:
-            self._linear.combine(inputs, coefficients, target)
+            self._combiner.combine(inputs, coefficients, target)
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         self._holds_fixed = False
         for name in state.keys() & self._targets.keys():
-            _model.assign(self._targets[name], state[name])
+            modules.assign(self._targets[name], state[name])
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ def borrowing(model: nn.Module, anchors: Anchors) -> Iterator[Borrowed]:
     with contextlib.ExitStack() as undo, torch.no_grad():
         for param in model.parameters():
             undo.callback(setattr, param, "grad", param.grad)
-        undo.enter_context(_model.restoring(model, model.parameters(), via_cpu=True))
+        undo.enter_context(modules.restoring(model, model.parameters(), via_cpu=True))
         for layer in model.modules():
             if type(layer) is nn.SyncBatchNorm:  # Other ranks are at other points, or are not here at all.
                 vars(layer)["forward"] = super(nn.SyncBatchNorm, layer).forward

@@ -1,4 +1,4 @@
-"""The JSON of surfaces and profiles, which docs/plane.md specifies. src/api/surface.cpp also writes it."""
+"""The JSON of surfaces and profiles, which docs/plane.md specifies. surface.cpp also writes it."""
 
 import dataclasses
 import json
@@ -8,18 +8,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from thalweg.plane._results import Array, Marker, Metrics, Profile, Surface
+from thalweg._landscape import Array, Marker, Metrics, ProfileData, SurfaceData
 
 VERSION = 1
 MAX_BYTES = 512 << 20
 
-_FORMATS = {Surface: "thalweg-surface", Profile: "thalweg-profile"}
+_FORMATS = {SurfaceData: "thalweg-surface", ProfileData: "thalweg-profile"}
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", float: "a number"}
 T = TypeVar("T")
 
 
-def dumps(result: Surface | Profile) -> str:
-    document = {"format": _FORMATS[type(result)], "version": VERSION, **dataclasses.asdict(result)}
+def dumps(result: SurfaceData | ProfileData) -> str:
+    document = {
+        "format": _FORMATS[SurfaceData if isinstance(result, SurfaceData) else ProfileData],
+        "version": VERSION,
+        **dataclasses.asdict(result),
+    }
     return json.dumps(_plain(document), allow_nan=False) + "\n"
 
 
@@ -33,7 +37,7 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def read(path: Path) -> Surface | Profile:
+def read(path: Path) -> SurfaceData | ProfileData:
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -57,33 +61,35 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _result(document: Any) -> Surface | Profile:
+def _result(document: Any) -> SurfaceData | ProfileData:
     if not isinstance(document, dict) or document.get("format") not in _FORMATS.values():
         raise ValueError('this is not a saved surface: its "format" is not "thalweg-surface"')
     version = _finite(document.get("version"), "version")
     if version != VERSION:
         raise ValueError(f"its version is {version:g}, and this release of Thalweg reads version {VERSION}")
     tables = _a(dict, document.get("values"), "values")
-    return (_surface if document["format"] == _FORMATS[Surface] else _profile)(document, tables)
+    return (_surface if document["format"] == _FORMATS[SurfaceData] else _profile)(document, tables)
 
 
-def _surface(document: dict[str, Any], tables: dict[str, Any]) -> Surface:
+def _surface(document: dict[str, Any], tables: dict[str, Any]) -> SurfaceData:
     x, y = _axis(document.get("x"), "x"), _axis(document.get("y"), "y")
     values = {}
     for name, table in tables.items():
         rows = _list_of(len(y), table, f"values[{name!r}]")
         values[name] = np.array([_row(len(x), row, f"values[{name!r}][{i}]") for i, row in enumerate(rows)])
     markers = _a(list, document.get("markers"), "markers")
-    return Surface(x, y, values, [_marker(each, tables, f"markers[{i}]") for i, each in enumerate(markers)])
+    return SurfaceData(
+        x, y, values, [_marker(each, tables, f"markers[{i}]") for i, each in enumerate(markers)]
+    )
 
 
-def _profile(document: dict[str, Any], tables: dict[str, Any]) -> Profile:
+def _profile(document: dict[str, Any], tables: dict[str, Any]) -> ProfileData:
     t = _axis(document.get("t"), "t")
     if (t[0], t[-1]) != (0, 1) or not tables:
         raise ValueError("a profile needs t from 0 to 1, and one metric or more")
     first, last = (_a(str, label, "a label") for label in _list_of(2, document.get("labels"), "labels"))
     values = {name: _row(len(t), row, f"values[{name!r}]") for name, row in tables.items()}
-    return Profile(t, values, (first, last), _finite(document.get("length"), "length"))
+    return ProfileData(t, values, (first, last), _finite(document.get("length"), "length"))
 
 
 def _marker(value: Any, tables: dict[str, Any], where: str) -> Marker:

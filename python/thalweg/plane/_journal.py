@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from thalweg._landscape import Metrics
 from thalweg._whole_file import check_target, whole_file
-from thalweg.plane._results import Metrics
 
 _HEADER = {"format": "thalweg-progress", "version": 1}
 

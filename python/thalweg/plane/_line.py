@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thalweg._linear import Linear
+from thalweg._engine.sums import Combiner
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._results import Profile
 from thalweg.plane._sweep import Measure, Options, sweep
@@ -32,9 +32,9 @@ class Line:
     ) -> None:
         self._anchors = Anchors([w1, w2], labels, exclude, key)
         first, last = self._anchors.states
-        linear, total = Linear(), torch.zeros(3, dtype=torch.float64, device="cpu")
+        combiner, total = Combiner(), torch.zeros(3, dtype=torch.float64, device="cpu")
         for name in self._anchors.vector:
-            linear.gram(first[name], [last[name]], total)
+            combiner.gram(first[name], [last[name]], total)
             if not total[0].isfinite():
                 label = self._anchors.labels[bool(first[name].isfinite().all())]
                 raise ValueError(f"{label}: tensor {name!r} holds a NaN or an infinity")

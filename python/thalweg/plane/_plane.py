@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from thalweg import _core
+from thalweg._landscape import Marker, Position
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._project import project
-from thalweg.plane._results import Marker, Position, Surface
+from thalweg.plane._results import Surface
 from thalweg.plane._sweep import Measure, Options, Stop, sweep
 from thalweg.plane._weights import Source, Weights, open_weights, short_labels
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from thalweg import _core
+from thalweg._landscape import Position
 from thalweg._progress import progress_bar
 from thalweg.checkpoints import Checkpoint, CheckpointError
-from thalweg.plane._results import Position
 
 Slice = tuple[str, int, int]
 

@@ -1,57 +1,15 @@
-"""What evaluating a plane or a line gives."""
+"""What evaluating a plane or a line gives, and its files."""
 
-import dataclasses
 import os
-from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self, TypedDict, Unpack
+from typing import Self, Unpack
 
-import numpy as np
-from numpy.typing import NDArray
-
+from thalweg import plot
+from thalweg._landscape import ProfileData, Style, SurfaceData
 from thalweg._whole_file import whole_file
-
-Array = NDArray[np.float64]
-Metrics = dict[str, float]
+from thalweg.plane import _format
 
 SUFFIXES = (".html", ".png", ".svg", ".pdf", ".json")
-
-
-class Position(NamedTuple):
-    """The nearest point of a plane to some weights, and how far from it they are."""
-
-    x: float
-    y: float
-    distance: float
-
-
-@dataclasses.dataclass
-class Marker:
-    """Weights that are shown on a surface."""
-
-    label: str
-    x: float
-    y: float
-    distance: float
-    anchor: bool = False
-    trajectory: str | None = None
-    """Markers that share this name are joined in order."""
-    values: Metrics = dataclasses.field(default_factory=dict)
-    """Each metric at the weights themselves."""
-    plane_values: Metrics = dataclasses.field(default_factory=dict)
-    """Each metric at (x, y) on the plane."""
-
-
-class Style(TypedDict, total=False):
-    """How to draw. JSON keeps every metric and none of this."""
-
-    title: str | None
-    metrics: Sequence[str] | None
-    """Those to draw, in order. By default, all."""
-    maximize: Collection[str]
-    """Metrics, such as accuracy, whose bands spread from the maximum."""
-    cap: Mapping[str, float]
-    """For any metric, the value at which its bands end."""
 
 
 def suffix_of(path: Path) -> str:
@@ -63,9 +21,6 @@ def suffix_of(path: Path) -> str:
 class _Saved:
     def save(self, path: str | os.PathLike[str], **style: Unpack[Style]) -> None:
         """Write .html, .png, .svg, .pdf or .json, as the name says. After an error the path is as it was."""
-        from thalweg import plot
-        from thalweg.plane import _format
-
         assert isinstance(self, Surface | Profile)
         suffix = suffix_of(Path(path))
         data = _format.dumps(self).encode() if suffix == ".json" else plot.render(self, suffix[1:], **style)
@@ -75,47 +30,20 @@ class _Saved:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read the JSON that `save` writes. Values that were not finite come back as NaN."""
-        from thalweg.plane import _format
-
-        result = _format.read(Path(path))
+        result = read(Path(path))
         if not isinstance(result, cls):
             raise ValueError(f"{path} holds a {type(result).__name__}, not a {cls.__name__}")
         return result
 
 
-@dataclasses.dataclass(eq=False)
-class Surface(_Saved):
+class Surface(SurfaceData, _Saved):
     """Metrics over a grid on a plane: `values[name][row][column]` is at `(x[column], y[row])`."""
 
-    x: Array
-    y: Array
-    values: dict[str, Array]
-    markers: list[Marker]
-    """The anchors, then the further points, then the trajectories."""
 
-    @property
-    def masked(self) -> dict[str, int]:
-        """For each metric, the number of cells where it is not finite."""
-        return {name: int((~np.isfinite(cells)).sum()) for name, cells in self.values.items()}
-
-
-@dataclasses.dataclass(eq=False)
-class Profile(_Saved):
+class Profile(ProfileData, _Saved):
     """Metrics along a segment: `values[name][i]` is at (1 - t[i]) w1 + t[i] w2."""
 
-    t: Array
-    values: dict[str, Array]
-    labels: tuple[str, str]
-    length: float
-    """The distance between the ends."""
 
-    def excess(self, name: str) -> Array:
-        """How far a metric lies above the straight line between its values at the ends."""
-        values = self.values[name]
-        with np.errstate(invalid="ignore"):
-            return np.asarray(values - ((1 - self.t) * values[0] + self.t * values[-1]))
-
-    @property
-    def barrier(self) -> Metrics:
-        """Each metric's greatest `excess`: 0 if it is convex, and not finite if any of its values is not."""
-        return {name: float(self.excess(name).max()) for name in self.values}
+def read(path: Path) -> Surface | Profile:
+    data = _format.read(path)
+    return (Surface if isinstance(data, SurfaceData) else Profile)(**vars(data))

@@ -10,7 +10,8 @@ from typing import Any, SupportsFloat, TypedDict
 
 from torch import nn
 
-from thalweg import _model
+from thalweg._engine import modules
+from thalweg._landscape import Metrics
 from thalweg._progress import progress_bar
 from thalweg.averaging._batch_norm import Forward, batch_norm_layers, update_bn
 from thalweg.plane._anchors import Anchors
@@ -18,7 +19,6 @@ from thalweg.plane._borrow import borrowing
 from thalweg.plane._journal import Journal, digest
 from thalweg.plane._ranks import Ranks, meeting
 from thalweg.plane._repeatable import Batches, seeded
-from thalweg.plane._results import Metrics
 from thalweg.plane._weights import Source, read_all
 
 Measure = Callable[[Any], Mapping[str, SupportsFloat] | SupportsFloat]
@@ -69,7 +69,7 @@ def sweep(
     if not isinstance(model, nn.Module) or not callable(measure):
         raise TypeError("evaluate() takes a module, and then a function that measures it")
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
-        model = _model.unwrapped(model)  # DDP would give every rank the buffers of rank 0's point.
+        model = modules.unwrapped(model)  # DDP would give every rank the buffers of rank 0's point.
     recompute = recompute_bn and bool(batch_norm_layers(model))
     if recompute and bn_loader is None:
         raise ValueError(_NO_LOADER)
@@ -99,7 +99,7 @@ def sweep(
                     borrowed.load(read_all(stop.checkpoint))
                 else:
                     borrowed.move_to(stop)
-                with _model.restoring(model):
+                with modules.restoring(model):
                     reseed()
                     if recompute:
                         update_bn(batches, model, forward=bn_forward)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thalweg import _model
+from thalweg._engine import modules
 from thalweg.checkpoints import Checkpoint, CheckpointError, open_checkpoint, plain_names, wrap_state_dict
 
 Weights = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
@@ -45,9 +45,9 @@ def open_weights(weights: Weights, label: str, key: str | None, *, copy: bool = 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The model's own tensors, under the names that a checkpoint of it has."""
-    if _model.sharded_modules(model):
+    if modules.sharded_modules(model):
         raise ValueError("the model is sharded by FSDP; load its full state dict into a plain copy of it")
-    state = _model.unwrapped(model).state_dict(keep_vars=True)
+    state = modules.unwrapped(model).state_dict(keep_vars=True)
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     return {plain: tensors[name] for name, plain in plain_names(tensors, "the model").items()}
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Unpack
 
-from thalweg.plane._results import Profile, Style, Surface
+from thalweg._landscape import ProfileData, Style, SurfaceData
 from thalweg.plot._content import Content
 
 if TYPE_CHECKING:
@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 __all__ = ["figure", "render"]
 
 
-def figure(result: Surface | Profile, **style: Unpack[Style]) -> "Figure":
+def figure(result: SurfaceData | ProfileData, **style: Unpack[Style]) -> "Figure":
     """A matplotlib figure, to change or to show in a notebook. pyplot does not know of it."""
     from thalweg.plot import _figure
 
     return _figure.draw(Content(result, **style))
 
 
-def render(result: Surface | Profile, kind: str, **style: Unpack[Style]) -> bytes:
+def render(result: SurfaceData | ProfileData, kind: str, **style: Unpack[Style]) -> bytes:
     """The contents of an "html", "png", "svg" or "pdf" file."""
     if kind == "html":
         from thalweg.plot import _page

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from thalweg.plane._results import Array
+from thalweg._landscape import Array
 
 # Nine even steps of viridis, whose lightness rises steadily, so that it survives colour blindness and print.
 COLOURS = ("#440154", "#472d7b", "#3b528b", "#2c728e", "#21918c", "#28ae80", "#5ec962", "#addc30", "#fde725")

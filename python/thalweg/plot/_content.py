@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from thalweg.plane._results import Array, Marker, Profile, Surface
+from thalweg._landscape import Array, Marker, ProfileData, SurfaceData
 from thalweg.plot._bands import Bands, bands_of, number
 
 MAX_PANELS = 24
@@ -67,7 +67,7 @@ class Chart:
 class Content:
     def __init__(
         self,
-        result: Surface | Profile,
+        result: SurfaceData | ProfileData,
         title: str | None = None,
         metrics: Sequence[str] | None = None,
         maximize: Collection[str] = (),
@@ -85,8 +85,8 @@ class Content:
             raise ValueError(f"a picture holds {MAX_PANELS} metrics, not {len(self.metrics)}: choose some")
 
     @property
-    def surface(self) -> Surface:
-        assert isinstance(self.result, Surface)
+    def surface(self) -> SurfaceData:
+        assert isinstance(self.result, SurfaceData)
         return self.result
 
     @property
@@ -152,7 +152,7 @@ class Content:
 
     def charts(self, shown: Collection[int] = ()) -> list[Chart]:
         """A profile's curves. For a surface, what its labels leave out; `shown` has their markers' ids."""
-        if isinstance(self.result, Profile):
+        if isinstance(self.result, ProfileData):
             return [self._profile_chart(self.result, name) for name in self.metrics]
         charted = self.charted(shown)
         if not charted:
@@ -172,7 +172,7 @@ class Content:
                 chart.curves.append(Curve(x, plane, series.colour, dashed=True, joined=series.joined))
         return charts
 
-    def _profile_chart(self, profile: Profile, name: str) -> Chart:
+    def _profile_chart(self, profile: ProfileData, name: str) -> Chart:
         values = profile.values[name]
         excess = profile.excess(name) * (-1 if name in self.maximize else 1)
         first, last = (printable(label, 20) for label in profile.labels)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from thalweg.plane._results import Marker, Profile
+from thalweg._landscape import Marker, ProfileData
 from thalweg.plot import _bands, _labels
 from thalweg.plot._content import X_TITLE, Chart, Content, Panel
 
@@ -51,7 +51,7 @@ def encode(figure: Figure, kind: str) -> bytes:
 
 def draw(content: Content) -> Figure:
     with matplotlib.rc_context(_SETTINGS):
-        if isinstance(content.result, Profile):
+        if isinstance(content.result, ProfileData):
             charts = content.charts()
             rows, columns = _arranged(len(charts))
             figure = _blank(content, 3.3 * columns, 2.5 * rows)

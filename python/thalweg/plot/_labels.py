@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from thalweg.plane._results import Array
+from thalweg._landscape import Array
 
 _GAP = 2.0
 _MARKER = 4.5

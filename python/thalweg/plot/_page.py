@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import plotly.io
 
-from thalweg.plane._results import Array, Marker, Surface
+from thalweg._landscape import Array, Marker, SurfaceData
 from thalweg.plot import _bands, _labels
 from thalweg.plot._bands import number
 from thalweg.plot._content import X_TITLE, Chart, Content, Panel, printable
@@ -48,7 +48,7 @@ _PIXELS_PER_POINT = 1.5
 
 
 def page(content: Content) -> str:
-    is_surface = isinstance(content.result, Surface)
+    is_surface = isinstance(content.result, SurfaceData)
     panels = [_panel(content, panel) for panel in content.panels()] if is_surface else []
     # The table has every distance, so it does not matter if a label finds no room.
     labelled = {id(marker) for marker in content.labelled()} if is_surface else set()
@@ -126,7 +126,7 @@ def _panel(content: Content, panel: Panel) -> Plot:
     return {"data": traces, "layout": layout}
 
 
-def _contours(surface: Surface, metric: str, bands: _bands.Bands) -> Plot:
+def _contours(surface: SurfaceData, metric: str, bands: _bands.Bands) -> Plot:
     """plotly spaces contours evenly, so it is given each cell's place among the bands."""
     cells, count = surface.values[metric], _bands.COUNT
     beyond = 2 * bands.offsets[-1] - bands.offsets[-2]

@@ -1,0 +1,157 @@
+"""Fine-tunes a language model with each AdamW, and reports its loss, its times and its peak memory."""
+
+import argparse
+import concurrent.futures
+import contextlib
+import dataclasses
+import importlib
+import multiprocessing
+import pydoc_data.topics
+import re
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.timing import describe_machine, print_table
+
+LENGTH = 64
+BATCH = 2
+HELD_OUT = 64
+WARM_UP = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    label: str
+    module: str
+    name: str
+    dtype: torch.dtype
+    options: dict[str, Any]
+    only_timed: bool = False
+
+
+MODES = {
+    "float32": Mode("PyTorch fused, float32", "torch.optim", "AdamW", torch.float32, {"fused": True}),
+    "bf16": Mode("Thalweg, bf16", "thalweg.optim", "AdamW", torch.bfloat16, {}),
+    "8-bit": Mode("Thalweg, bf16 and 8-bit", "thalweg.optim", "AdamW", torch.bfloat16, {"state_bits": 8}),
+    "bitsandbytes": Mode(
+        "bitsandbytes 8-bit, bf16", "bitsandbytes.optim", "AdamW8bit", torch.bfloat16, {}, True
+    ),
+    "torchao": Mode(
+        "torchao 8-bit, bf16",
+        "torchao.optim",
+        "AdamW8bit",
+        torch.bfloat16,
+        {"bf16_stochastic_round": True},
+        True,
+    ),
+}
+
+
+class WideProducts(TorchDispatchMode):
+    """Multiplies bf16 matrices in float32 and rounds the result, as bf16 hardware does.
+
+    PyTorch's own fallback for processors without it is many times slower.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aten = torch.ops.aten
+        if func.overloadpacket in (aten.mm, aten.addmm, aten.bmm) and args[0].dtype == torch.bfloat16:
+            return func(*(arg.float() for arg in args), **(kwargs or {})).bfloat16()
+        return func(*args, **(kwargs or {}))
+
+
+def _megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def _now(device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def run(mode: Mode, arguments: argparse.Namespace, rows: Tensor) -> tuple[float | None, float, float, float]:
+    """Return the held-out loss, the median ms of a step and of an iteration, and the peak MB of training."""
+    device, steps = arguments.device, arguments.peer_steps if mode.only_timed else arguments.steps
+    adamw = getattr(importlib.import_module(mode.module), mode.name)
+    load: Any = AutoModelForCausalLM.from_pretrained
+    load(arguments.model)  # This imports the model's code, which is not to be counted.
+    at_start = _megabytes("VmRSS")
+    model = load(arguments.model, dtype=mode.dtype).to(device).eval()  # With no dropout, the runs compare.
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
+    optimizer = adamw(model.parameters(), lr=arguments.lr, weight_decay=0.01, **mode.options)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, arguments.steps)
+    emulated = (
+        mode.dtype == torch.bfloat16 and device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+    held_out, train = rows[:HELD_OUT].to(device), rows[HELD_OUT:].to(device)
+    times = []
+    for step in range(steps):
+        batch = train[torch.arange(step * BATCH, (step + 1) * BATCH) % len(train)]
+        start = _now(device)
+        with WideProducts() if emulated else contextlib.nullcontext():
+            model(batch, labels=batch).loss.backward()
+        middle = _now(device)
+        optimizer.step()
+        end = _now(device)
+        optimizer.zero_grad()
+        schedule.step()
+        times.append((end - middle, _now(device) - start))
+    peak = torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else _megabytes("VmHWM") - at_start
+    step_ms, iteration_ms = (1e3 * statistics.median(each) for each in zip(*times[WARM_UP:], strict=True))
+    return None if mode.only_timed else _loss(model, held_out), step_ms, iteration_ms, peak
+
+
+@torch.no_grad()
+def _loss(model: Any, rows: Tensor) -> float:
+    """In float32 arithmetic for every mode, from the weights as the model holds them."""
+    model.float()
+    return statistics.mean(float(model(batch, labels=batch).loss) for batch in rows.split(4))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fine_tune", description=__doc__)
+    parser.add_argument("--text", type=Path, help="a UTF-8 file; by default, Python's language reference")
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--peer-steps", type=int, default=10, help="for the optimizers that are only timed")
+    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    arguments = parser.parse_args()
+    if min(arguments.steps, arguments.peer_steps) <= WARM_UP:
+        parser.error(f"the first {WARM_UP} steps are not timed, so take more")
+
+    reference = "\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
+    text = arguments.text.read_text("utf-8-sig") if arguments.text else re.sub(" +", " ", reference)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids)
+    if len(tokens) < (least := (HELD_OUT + BATCH) * LENGTH):
+        parser.error(f"the text has {len(tokens)} tokens; it needs {least} or more")
+    rows = tokens.unfold(0, LENGTH, LENGTH)
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+
+    print(describe_machine(arguments.device))
+    untrained = _loss(AutoModelForCausalLM.from_pretrained(arguments.model).eval(), rows[:HELD_OUT])
+    print(f"The held-out loss starts at {untrained:.4f}.")
+    # A process for each mode gives each its own peak.
+    spawn = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+
+        def row(mode: Mode) -> list[object]:
+            loss, *rest = pool.submit(run, mode, arguments, rows).result()
+            return [mode.label, loss and f"{loss:.4f}", *rest]
+
+        columns = ["AdamW", "Held-out loss", "Step, ms", "Iteration, ms", "Peak MB"]
+        print_table(f"Fine-tuning {arguments.model}", columns, (row(MODES[name]) for name in arguments.modes))
+
+
+if __name__ == "__main__":
+    main()

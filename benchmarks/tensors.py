@@ -1,0 +1,66 @@
+"""Weights to step, and gradients that are new tensors at new addresses on every step, as in training."""
+
+import collections
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.shapes import Shape
+
+
+@functools.cache
+def _numbers(count: int, device: str) -> tuple[Tensor, Tensor]:
+    """Weights and gradients that are exact in both 16-bit dtypes."""
+    generator = torch.Generator(device).manual_seed(0)
+    weights, grads = (
+        torch.empty(count, device=device).uniform_(-scale, scale, generator=generator).bfloat16().half()
+        for scale in (0.1, 0.01)
+    )
+    return weights, grads
+
+
+class Model:
+    """The same weights and gradients each time, for tensors of these shapes."""
+
+    def __init__(
+        self,
+        shapes: Sequence[Shape],
+        device: str,
+        dtype: torch.dtype = torch.float32,
+        *,
+        channels_last: bool = False,
+    ) -> None:
+        sizes = [torch.Size(shape).numel() for shape in shapes]
+
+        def cut(numbers: Tensor) -> list[Tensor]:
+            return [
+                numbers[:size]
+                .view(shape)
+                .to(
+                    dtype,
+                    copy=True,
+                    memory_format=torch.channels_last
+                    if channels_last and len(shape) == 4
+                    else torch.contiguous_format,
+                )
+                for size, shape in zip(sizes, shapes, strict=True)
+            ]
+
+        weights, grads = _numbers(1 << max(sizes).bit_length(), device)
+        self.params = nn.ParameterList(cut(weights))
+        self.weights: list[Tensor] = list(self.params)
+        self._pools = cut(grads), cut(grads)
+        self._turns: collections.Counter[str] = collections.Counter()
+        self.backward()
+
+    def backward(self, contender: str = "") -> None:
+        """Have autograd adopt new gradients, in the memory that this contender did not see last."""
+        self._turns[contender] += 1
+        for weight in self.weights:
+            weight.grad = None
+        torch.autograd.backward([w.view_as(w) for w in self.weights], self._pools[self._turns[contender] % 2])
+
+    def gradients(self) -> list[Tensor]:
+        return self._pools[0]

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "thalweg/tensor.hpp"
+
+namespace thalweg {
+
+/// How the numbers of one tensor of state are stored. docs/storage.md gives the bits.
+enum class Format : std::uint8_t {
+  none,
+  float64,
+  float32,
+  bfloat16,
+  signed8,
+  positive8,
+  scales,       ///< One for each block of a `blocked` format.
+  remainder16,  ///< The low bits of a 16-bit weight's float32 master weight.
+  remainder8,
+};
+
+struct FormatTraits {
+  const char* name;
+  DType dtype;
+  const char* suffix;  ///< Added to a state's key, so that PyTorch cannot take codes for plain numbers.
+  bool stochastic;     ///< It is rounded stochastically, with noise that depends on an element's position.
+  bool blocked;        ///< Its codes need scales.
+};
+
+/// In the order of `Format`.
+inline constexpr std::array<FormatTraits, 9> format_table{{
+    {"none", DType::float32, "", false, false},
+    {"float64", DType::float64, "", false, false},
+    {"float32", DType::float32, "", false, false},
+    {"bfloat16", DType::bfloat16, "_codes", true, false},
+    {"signed8", DType::int8, "_codes", true, true},
+    {"positive8", DType::uint8, "_codes", true, true},
+    {"scales", DType::float32, "_scales", false, false},
+    {"remainder16", DType::int16, "", false, false},
+    {"remainder8", DType::int8, "", true, false},
+}};
+
+[[nodiscard]] constexpr const FormatTraits& traits_of(Format format) {
+  return format_table[static_cast<std::size_t>(format)];
+}
+
+/// 8-bit state is cut into blocks of at most this many elements, each with one scale. A block never crosses
+/// from one row (a slice along dimension 0) into the next; a vector is one row.
+inline constexpr int block_size = 128;
+
+struct Blocks {
+  std::int64_t rows = 0;
+  std::int64_t row_length = 0;
+  std::int64_t per_row = 0;
+};
+
+[[nodiscard]] Blocks blocks_of(const TensorView& tensor);
+
+/// A state or a remainder in some format. All-zero values and scales hold zero in every format.
+struct Encoded {
+  Format format;
+  TensorView values;
+  TensorView scales{};  ///< For a blocked format: rows × blocks per row, with no gaps.
+};
+
+/// Copies state from one format to another, on the CPU, rounding to nearest. The two must not overlap. A
+/// remainder converts only to a remainder. The source may also hold the 8-bit blocks of version 1, which a
+/// step cannot read.
+void recode(const Encoded& from, const Encoded& to);
+
+}  // namespace thalweg

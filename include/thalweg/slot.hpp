@@ -1,0 +1,72 @@
+#pragma once
+
+// The one table of what a parameter's state is. Front ends allocate, save and load the slots that it lists.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "thalweg/format.hpp"
+#include "thalweg/rule.hpp"
+
+namespace thalweg {
+
+/// All that a parameter's slots depend on, beside its rule.
+struct Storage {
+  DType weight = DType::float32;
+  bool quantized = false;  ///< Each slot takes its narrowest format.
+
+  bool operator==(const Storage&) const = default;
+};
+
+/// Whether `state_bits = 8` applies to a weight: a matrix of 4,096 elements or more in rows of 64 or more, or
+/// a vector of 2²⁰ or more.
+[[nodiscard]] bool worth_quantizing(const TensorView& weight);
+
+/// One tensor of a parameter's state.
+struct Slot {
+  enum class Role : std::uint8_t { step, product, remainder, values, scales };
+  /// What it has one number for.
+  enum class Extent : std::uint8_t { element, block, tensor };
+
+  const char* name;  ///< PyTorch's, such as "exp_avg". A state's values and scales share it.
+  Role role;
+  Extent extent;
+  Format format;
+  double initial = 0;
+  std::size_t state = 0;  ///< For values and scales: which of the rule's states.
+  bool needed = true;     ///< False for a count that nothing depends on. The engine steps with or without it.
+
+  [[nodiscard]] std::string key() const { return std::string(name) + traits_of(format).suffix; }
+  [[nodiscard]] DType dtype() const { return traits_of(format).dtype; }
+  [[nodiscard]] std::int64_t size_beside(const TensorView& weight) const;
+};
+
+/// The counters, then the remainder, then each state's values, directly followed by any scales.
+[[nodiscard]] std::vector<Slot> slots_of(const Rule& rule, Storage storage);
+
+[[nodiscard]] constexpr Format plain_format(DType weight) {
+  return weight == DType::float64 ? Format::float64 : Format::float32;
+}
+
+[[nodiscard]] constexpr Format state_format(rules::Narrowest narrowest, Storage storage) {
+  using enum rules::Narrowest;
+  if (narrowest == unused) {
+    return Format::none;
+  }
+  if (!storage.quantized || narrowest == bits32) {
+    return plain_format(storage.weight);
+  }
+  return narrowest == signed8     ? Format::signed8
+         : narrowest == positive8 ? Format::positive8
+                                  : Format::bfloat16;
+}
+
+[[nodiscard]] constexpr Format remainder_format(Storage storage) {
+  if (!is_16_bit_float(storage.weight)) {
+    return Format::none;
+  }
+  return storage.quantized ? Format::remainder8 : Format::remainder16;
+}
+
+}  // namespace thalweg

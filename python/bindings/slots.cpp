@@ -1,0 +1,84 @@
+#include "slots.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "options.hpp"
+
+namespace thalweg::python {
+namespace {
+
+using Shape = std::vector<std::int64_t>;
+
+/// Reads a group as it would be read for a parameter on this device, so that options on a GPU cause no wait.
+Rule checked_rule(std::string_view rule, const nb::dict& group, int device) {
+  Viewer viewer;
+  static_cast<void>(read_shared_options(group));
+  return read_group(rule_named(rule), group, Device{device}, viewer).rule;
+}
+
+void recode_state(Format from, nb::handle values, nb::handle scales, Format to, nb::handle new_values,
+                  nb::handle new_scales) {
+  Viewer viewer;
+  const auto view = [&](nb::handle tensor) {
+    return tensor.is_none() ? TensorView() : viewer.view(tensor, "state");
+  };
+  recode({from, view(values), view(scales)}, {to, view(new_values), view(new_scales)});
+}
+
+void bind_formats(nb::module_& module) {
+  nb::enum_<DType> dtypes(module, "DType");
+  for (int i = 0; i <= static_cast<int>(DType::uint8); ++i) {
+    dtypes.value(name_of(static_cast<DType>(i)), static_cast<DType>(i));
+  }
+  nb::enum_<Format> formats(module, "Format");
+  for (std::size_t i = 0; i < format_table.size(); ++i) {
+    formats.value(format_table[i].name, static_cast<Format>(i));
+  }
+  nb::class_<FormatTraits>(module, "FormatTraits")
+      .def_ro("dtype", &FormatTraits::dtype)
+      .def_ro("suffix", &FormatTraits::suffix)
+      .def_ro("stochastic", &FormatTraits::stochastic)
+      .def_ro("blocked", &FormatTraits::blocked);
+  module.def("traits_of", [](Format format) { return traits_of(format); });
+  module.attr("BLOCK_SIZE") = block_size;
+  module.def("blocks", [](const Shape& shape) {
+    const Blocks blocks = blocks_of(TensorView().with_shape(shape));
+    return nb::make_tuple(blocks.rows, blocks.per_row);
+  });
+  module.def("recode", &recode_state, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+             nb::arg().none());
+}
+
+}  // namespace
+
+void bind_slots(nb::module_& module) {
+  bind_formats(module);
+  nb::enum_<Slot::Role>(module, "Role")
+      .value("step", Slot::Role::step)
+      .value("product", Slot::Role::product)
+      .value("remainder", Slot::Role::remainder)
+      .value("values", Slot::Role::values)
+      .value("scales", Slot::Role::scales);
+  nb::class_<Slot>(module, "Slot")
+      .def_ro("name", &Slot::name)
+      .def_prop_ro("key", &Slot::key)
+      .def_ro("role", &Slot::role)
+      .def_ro("format", &Slot::format)
+      .def_ro("initial", &Slot::initial)
+      .def_ro("needed", &Slot::needed);
+  module.def("slots",
+             [](std::string_view rule, const nb::dict& group, int device, DType weight, bool quantized) {
+               return slots_of(checked_rule(rule, group, device), {weight, quantized});
+             });
+  module.def("worth_quantizing",
+             [](const Shape& shape) { return worth_quantizing(TensorView().with_shape(shape)); });
+  module.def("check_group",
+             [](std::string_view rule, const nb::dict& group) { checked_rule(rule, group, -1); });
+  module.def("check_defaults",
+             [](std::string_view rule, const nb::dict& group) { validate(checked_rule(rule, group, -1)); });
+  module.attr("FORMAT") = state_format_version;
+}
+
+}  // namespace thalweg::python

@@ -1,0 +1,124 @@
+"""Makes the gradient norm cover all the processes that hold a part of the model."""
+
+import datetime
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thalweg._engine import shards
+
+NormGroup = dist.ProcessGroup | Literal["local"] | None
+
+_PATIENCE = datetime.timedelta(seconds=30)
+_comparisons = itertools.count()
+
+
+class GlobalNorm:
+    """One optimizer's norm, in parts: part 0 is what each rank holds whole, and each mesh has one more."""
+
+    def __init__(self, group: NormGroup) -> None:
+        if not (group is None or group == "local" or isinstance(group, dist.ProcessGroup)):
+            raise ValueError(
+                f"grad_norm_group is {group!r}; it must be None, 'local' or a group that has this rank"
+            )
+        self.group = group
+        self._meshes: list[Any] = []
+        self._mesh_groups: list[dist.ProcessGroup] = []
+        self._parts = torch.empty(0, dtype=torch.float64, device="cpu")
+        self._agreed = group is not None
+
+    def part_of(self, param: Any) -> int:
+        """The part that a DTensor adds to on this rank, or -1 for none."""
+        mesh = param.device_mesh
+        if any(placement.is_partial() for placement in param.placements):
+            raise ValueError(
+                f"a parameter placed as {param.placements} cannot be stepped: it is a pending sum"
+            )
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:
+            return -1
+        if all(placement.is_replicate() for placement in param.placements):
+            return 0
+        if mesh not in self._meshes:
+            self._meshes.append(mesh)
+        # One collective serves the whole mesh, so of several replicas only the first is counted.
+        counted = all(
+            at == 0 or not p.is_replicate() for at, p in zip(coordinate, param.placements, strict=True)
+        )
+        return 1 + self._meshes.index(mesh) if counted else -1
+
+    def plan(self, device: torch.device) -> tuple[Tensor | None, Callable[[], None] | None]:
+        """Return room for the parts and the call that reduces them, or Nones if this process has it all."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return None, None
+        if self._agreed and not self._meshes and not isinstance(self.group, dist.ProcessGroup):
+            return None, None
+        for mesh in self._meshes[len(self._mesh_groups) :]:
+            self._mesh_groups.append(self._group_of(mesh))
+        if len(self._parts) != 1 + len(self._meshes) or self._parts.device != device:
+            self._parts = torch.zeros(1 + len(self._meshes), dtype=torch.float64, device=device)
+        return self._parts, functools.partial(self._exchange, self._parts)
+
+    def _group_of(self, mesh: Any) -> dist.ProcessGroup:
+        if isinstance(self.group, dist.ProcessGroup):
+            shared = set(mesh.mesh.flatten().tolist()) & set(dist.get_process_group_ranks(self.group))
+            if len(shared) > 1:
+                raise ValueError(
+                    f"grad_norm_group and a DTensor's mesh both hold ranks {sorted(shared)}, which would "
+                    "be counted twice. Meshes are covered already: name only ranks that hold other parameters"
+                )
+        return shards.group_of(mesh)
+
+    def _exchange(self, parts: Tensor) -> None:
+        for index, group in enumerate(self._mesh_groups, 1):
+            dist.all_reduce(parts[index], group=group)
+        if isinstance(self.group, dist.ProcessGroup):
+            total = parts.sum()  # The ranks of that group may have different meshes.
+            dist.all_reduce(total, group=self.group)
+            parts.zero_()[0] = total
+        if not self._agreed:
+            self._agreed = _ranks_agree(math.sqrt(parts.sum().item()))
+
+
+def _ranks_agree(norm: float) -> bool:
+    """Raise if this norm is not every rank's, which shows that each has only part of the model.
+
+    Returns False if the norms are all zero or not finite, and so show nothing. The ranks meet in the
+    process group's store, not in a collective, so an optimizer that only some ranks step cannot hang.
+    """
+    world = dist.group.WORLD
+    if world is None or world.size() == 1:
+        return True
+    store = world.get_group_store()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun keeps the store when it restarts.
+    prefix = f"thalweg/norm/{attempt}/{next(_comparisons)}"
+    store.set(f"{prefix}/{world.rank()}", repr(norm))
+    keys = [f"{prefix}/{rank}" for rank in range(world.size())]
+    try:
+        store.wait(keys, _PATIENCE)
+        norms = [float(value) for value in store.multi_get(keys)]
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"max_grad_norm: not every rank took this step within {_PATIENCE.seconds} s, so the norm "
+            f"cannot be shown to cover the whole model. {_ADVICE}"
+        ) from error
+    norms = [value if math.isfinite(value) else math.inf for value in norms]
+    if not math.isclose(min(norms), max(norms), rel_tol=1e-9):
+        raise RuntimeError(
+            f"max_grad_norm: the ranks' gradient norms run from {min(norms):.9g} to {max(norms):.9g}, "
+            f"so each covers only part of the model. {_ADVICE}"
+        )
+    return 0 < norms[0] < math.inf
+
+
+_ADVICE = (
+    "Under ZeroRedundancyOptimizer or pipeline stages, pass grad_norm_group= the process group that the "
+    "parameters are spread over. If this rank's norm is the one you want, pass grad_norm_group='local'."
+)

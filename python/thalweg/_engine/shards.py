@@ -1,0 +1,91 @@
+"""Where a DTensor's local shard lies, and how state is laid out beside it."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thalweg import _core
+from thalweg._engine.tensors import is_sharded, local
+
+
+def _sharded_dims(param: Any) -> set[int]:
+    return {placement.dim % param.ndim for placement in param.placements if hasattr(placement, "dim")}
+
+
+def may_quantize(param: Any) -> bool:
+    """Whether every shard holds whole 8-bit blocks. The answer is the same on all ranks."""
+    if param.ndim < 2 or param.is_complex() or not _core.worth_quantizing(param.shape):
+        return False
+    dims = _sharded_dims(param)
+    if dims <= {0}:
+        return True
+    cuts = math.prod(
+        size
+        for size, placement in zip(param.device_mesh.shape, param.placements, strict=True)
+        if getattr(placement, "dim", 0) % param.ndim == 1
+    )
+    return bool(param.ndim == 2 and param.shape[1] % (cuts * _core.BLOCK_SIZE) == 0)
+
+
+def place_of(param: Any, norm_part: int) -> tuple[Any, int, int, bool]:
+    """See `_Work.shards` in _core.pyi."""
+    return param._spec, norm_part, _first_element(param), may_quantize(param)
+
+
+def _first_element(param: Any) -> int:
+    """Where the shard starts in the whole tensor, so that whole rows round as they would unsharded."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, offsets = compute_local_shape_and_global_offset(param.shape, param.device_mesh, param.placements)
+    return sum(offset * math.prod(param.shape[dim + 1 :]) for dim, offset in enumerate(offsets))
+
+
+def group_of(mesh: Any) -> dist.ProcessGroup:
+    """One process group over all of a mesh. All its ranks must call this."""
+    if mesh.ndim == 1:
+        return mesh.get_group()  # type: ignore[no-any-return]
+    return _group_of_ranks(dist.group.WORLD, tuple(sorted(mesh.mesh.flatten().tolist())))  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _group_of_ranks(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> Any:
+    return (
+        world if len(ranks) == world.size() else dist.new_group(list(ranks), use_local_synchronization=True)
+    )
+
+
+def placed_like(param: Any, shard: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Wrap this rank's shard of a tensor of this global shape, which is cut as the parameter is."""
+    stride = torch.empty(shape, device="meta").stride()
+    return type(param).from_local(  # type: ignore[no-any-return]
+        shard, param.device_mesh, param.placements, run_check=False, shape=torch.Size(shape), stride=stride
+    )
+
+
+def check_placed_alike(what: str, tensor: Tensor, param: Tensor) -> None:
+    """Raise ValueError unless both are plain, or this rank has the same shard of both."""
+
+    def place(t: Any) -> str:
+        return (
+            f"{t.placements} at {tuple(t.device_mesh.get_coordinate() or ())}" if is_sharded(t) else "whole"
+        )
+
+    if place(tensor) != place(param):
+        raise ValueError(
+            f"{what} is {place(tensor)}, but the parameter is {place(param)}: "
+            "save and load sharded state with torch.distributed.checkpoint"
+        )
+
+
+def local_grad(param: Any) -> Tensor:
+    """The part of a gradient that lies beside the parameter's shard. A partial one is reduced first."""
+    grad = param.grad
+    if is_sharded(param) and grad.placements != param.placements:
+        grad = grad.redistribute(param.device_mesh, param.placements)
+    shard = local(grad)
+    # The result of a collective is a wrapper that waits for it on first use.
+    return shard if type(shard) is Tensor or not hasattr(shard, "wait") else shard.wait()

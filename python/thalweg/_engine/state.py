@@ -1,0 +1,241 @@
+"""A parameter's state: creating the slots that the engine lists, checking them, and changing their format."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from thalweg import _core
+from thalweg._core import Format, Role
+from thalweg._engine import shards
+from thalweg._engine.tensors import is_sharded, local, working_dtype
+
+Entry = dict[str, Any]
+
+_TRAITS = {form: _core.traits_of(form) for form in Format}
+_DTYPES: dict[Format, torch.dtype] = {form: getattr(torch, row.dtype.name) for form, row in _TRAITS.items()}
+_WEIGHTS = {getattr(torch, dtype.name): dtype for dtype in _core.DType}
+_CODES = {_DTYPES[form]: form for form, row in _TRAITS.items() if row.suffix == "_codes"}
+_REMAINDERS = {_DTYPES[form]: form for form in (Format.remainder16, Format.remainder8)}
+
+
+class _Encoded(NamedTuple):
+    """With no format, the values are plain numbers of any floating or complex dtype."""
+
+    format: Format | None
+    values: Tensor
+    scales: Tensor | None = None
+
+    def under(self, name: str) -> Entry:
+        key = name if self.format is None else name + _TRAITS[self.format].suffix
+        return {key: self.values} | ({} if self.scales is None else {f"{name}_scales": self.scales})
+
+
+def conformed(rule: str, group: dict[str, Any], param: Tensor, old: Entry, *, fresh: bool) -> Entry:
+    """Return `old` in the form that the engine steps. If it is `fresh`, what is missing is created.
+
+    Tensors that have that form already are kept, not copied. Raises ValueError if `old` cannot be this
+    parameter's state.
+    """
+    if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError("it has no state yet: call opt.step() once before capturing a CUDA graph")
+    entry = migrated(param, {key: value for key, value in old.items() if value is not None})
+    remainder = entry.pop("remainder", None)
+    for slot in _slots(rule, group, param):
+        if slot.role is Role.remainder:
+            entry[slot.key] = _remainder(remainder, slot.format, param)
+        elif slot.role is Role.values:
+            form = slot.format if slot.key != slot.name else None
+            missing = fresh and not {slot.name, f"{slot.name}_codes"} & entry.keys()
+            found = _filled(param, form, slot.initial) if missing else _take(entry, slot.name, param)
+            entry |= _in_format(found, form, param).under(slot.name)
+        elif slot.role is not Role.scales and slot.needed:
+            count = entry.get(slot.key, slot.initial) if fresh else _require(entry, slot.key)
+            entry[slot.key] = _counter(slot.key, count, param)
+        elif not slot.needed and entry.keys() == {slot.key}:
+            del entry[slot.key]
+    return entry
+
+
+def as_edited(param: Tensor, entry: Mapping[str, Any]) -> Entry:
+    """Return live state less what the user's edits have made stale.
+
+    That is the codes of a state that was assigned under PyTorch's key, and the remainder of a resized weight.
+    """
+    stale = {
+        f"{name}{suffix}" for name in entry if f"{name}_codes" in entry for suffix in ("_codes", "_scales")
+    }
+    if getattr(entry.get("remainder"), "shape", param.shape) != param.shape:
+        stale.add("remainder")
+    return {key: value for key, value in entry.items() if key not in stale}
+
+
+def migrated(param: Tensor, entry: Mapping[str, Any]) -> Entry:
+    """Return the state with any 8-bit blocks of version 1, which have positive scales, encoded anew."""
+    result = dict(entry)
+    for name in _encoded_names(entry):
+        found = _take(dict(entry), name, param)
+        if found.scales is not None and (local(found.scales).view(torch.int32) > 0).any():
+            result |= _recoded(found, found.format, param).under(name)
+    return result
+
+
+def decoded(param: Tensor, entry: Mapping[str, Any]) -> Entry:
+    """Return the state under PyTorch's keys, as plain numbers, with no remainder."""
+    result = {key: value for key, value in entry.items() if key != "remainder"}
+    for name in _encoded_names(entry):
+        result |= _in_format(_take(result, name, param), None, param).under(name)
+    return result
+
+
+def all_float(param: Tensor, entry: Mapping[str, Any]) -> Entry:
+    """Like `decoded`, but nothing is lost: the remainder stays, as the float32 values of an int16 one."""
+    if "remainder" not in entry:
+        return decoded(param, entry)
+    return decoded(param, entry) | {
+        "remainder": _remainder(entry["remainder"], Format.remainder16, param).float()
+    }
+
+
+def checked_counter(name: str, value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        number = -1.0
+    if not 0 <= number <= 2**53:
+        raise ValueError(f"its '{name}' is {value!r}; it must be one number in [0, 2**53]")
+    return number
+
+
+def _slots(rule: str, group: dict[str, Any], param: Tensor) -> list[_core.Slot]:
+    quantized = group["state_bits"] == 8 and (
+        shards.may_quantize(param)
+        if is_sharded(param)
+        else not param.is_complex() and _core.worth_quantizing(param.shape)
+    )
+    weight = _WEIGHTS.get(param.dtype.to_real(), _core.DType.float32)
+    return _core.slots(rule, group, param.device.index if param.is_cuda else -1, weight, quantized)
+
+
+def _encoded_names(entry: Mapping[str, Any]) -> list[str]:
+    return [key.removesuffix("_codes") for key in entry if key.endswith("_codes")]
+
+
+def _require(entry: Entry, name: str) -> Any:
+    if name not in entry:
+        raise ValueError(
+            f"its state has no '{name}', only {sorted(entry)}: is it from another rule or options?"
+        )
+    return entry[name]
+
+
+def _counter(name: str, value: Any, param: Tensor) -> Tensor:
+    """A float64 scalar: a float32 count stops at 2**24, and PyTorch's foreach path refuses an int64 one."""
+    if isinstance(value, Tensor):
+        value = local(value)
+        if (value.dtype, value.device, value.ndim) == (torch.float64, param.device, 0):
+            return value  # type: ignore[no-any-return]
+    return torch.full((), checked_counter(name, value), dtype=torch.float64, device=param.device)
+
+
+def _checked(name: str, value: Any, shape: tuple[int, ...], param: Tensor) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"its '{name}' is a {type(value).__name__}, not a tensor")
+    if value.shape != shape:
+        raise ValueError(f"its '{name}' has shape {tuple(value.shape)}; it must have {tuple(shape)}")
+    shards.check_placed_alike(f"its '{name}'", value, param)
+    return value.detach() if value.requires_grad else value
+
+
+def _take(entry: Entry, name: str, param: Tensor) -> _Encoded:
+    """Remove one state from the entry, in whichever format it is there."""
+    if name in entry and f"{name}_codes" in entry:
+        # A full state dict is merged with the optimizer's own empty state, and either could be the real one.
+        raise ValueError(
+            f"its state has both '{name}' and '{name}_codes'. With torch.distributed.checkpoint, build the "
+            "optimizer with the state_bits that it was saved with, and change that after loading"
+        )
+    if f"{name}_codes" not in entry:
+        _require(entry, name)
+        values = _checked(name, entry.pop(name), param.shape, param)
+        if values.is_complex() != param.is_complex() or not (
+            values.is_floating_point() or values.is_complex()
+        ):
+            raise ValueError(f"its '{name}' is {values.dtype}, which does not suit a {param.dtype} parameter")
+        return _Encoded(
+            None, (values.to_dense() if values.is_sparse else values).resolve_conj().resolve_neg()
+        )
+    codes = _checked(f"{name}_codes", entry.pop(f"{name}_codes"), param.shape, param)
+    form = _CODES.get(codes.dtype)
+    if form is not None and not _TRAITS[form].blocked and f"{name}_scales" not in entry:
+        return _Encoded(form, codes)
+    scales = _checked(f"{name}_scales", _require(entry, f"{name}_scales"), _core.blocks(param.shape), param)
+    if form is None or not _TRAITS[form].blocked or scales.dtype != _DTYPES[Format.scales]:
+        raise ValueError(
+            f"its '{name}_codes' and scales are {codes.dtype} and {scales.dtype}, not 8-bit and float32: "
+            "something has cast them, as PyTorch's load_state_dict does"
+        )
+    del entry[f"{name}_scales"]
+    return _Encoded(form, codes, scales)
+
+
+def _filled(param: Tensor, form: Format | None, value: float) -> _Encoded:
+    values = _zeros(param, form)
+    if form is not None and _TRAITS[form].blocked:
+        assert value == 0, "no rule starts its 8-bit state elsewhere"
+        scales = torch.zeros(_core.blocks(local(param).shape), dtype=torch.float32, device=param.device)
+        return _Encoded(form, values, _placed(param, scales, _core.blocks(param.shape)))
+    return _Encoded(
+        form, values.fill_(complex(value, value) if values.is_complex() else value) if value else values
+    )
+
+
+def _zeros(param: Tensor, form: Format | None) -> Tensor:
+    # Stochastic rounding visits elements in row-major order; all else follows the parameter's own layout.
+    row_major = form is not None and _TRAITS[form].stochastic
+    return torch.zeros_like(
+        param.detach(),
+        dtype=working_dtype(param.dtype) if form is None else _DTYPES[form],
+        memory_format=torch.contiguous_format if row_major else torch.preserve_format,
+    )
+
+
+def _placed(param: Tensor, shard: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return shards.placed_like(param, shard, shape) if is_sharded(param) else shard
+
+
+def _in_format(state: _Encoded, form: Format | None, param: Tensor) -> _Encoded:
+    """The state in this format and on the parameter's device, with no copy if it is so already."""
+    if state.format is not form:
+        return _recoded(state, form, param)
+    values = state.values.to(param.device, working_dtype(param.dtype) if form is None else None)
+    return _Encoded(
+        form, values, None if state.scales is None else state.scales.to(param.device).contiguous()
+    )
+
+
+def _recoded(state: _Encoded, form: Format | None, param: Tensor) -> _Encoded:
+    plain = Format.float64 if param.dtype == torch.float64 else Format.float32
+    source, target = (plain if each is None else each for each in (state.format, form))
+    values = local(state.values).to("cpu", _DTYPES[source])
+    scales = None if state.scales is None else local(state.scales).cpu().contiguous()
+    new_values = torch.empty(values.shape, dtype=_DTYPES[target], device="cpu")
+    new_scales = None
+    if _TRAITS[target].blocked:
+        new_scales = torch.empty(_core.blocks(values.shape), dtype=torch.float32, device="cpu")
+    _core.recode(source, values, scales, target, new_values, new_scales)
+    if new_scales is not None:
+        new_scales = _placed(param, new_scales.to(param.device), _core.blocks(param.shape))
+    return _Encoded(form, _placed(param, new_values.to(param.device), param.shape), new_scales)
+
+
+def _remainder(old: Any, form: Format, param: Tensor) -> Tensor:
+    if old is None or (isinstance(old, Tensor) and old.is_floating_point() and old.dtype != torch.float32):
+        return _zeros(param, form)  # PyTorch's load_state_dict has cast it, and has trained on without it.
+    values = _checked("remainder", old, param.shape, param)
+    if values.dtype in (torch.int32, torch.float32):
+        values = values.to(torch.int16)  # As a sharded one is exported.
+    if values.dtype not in _REMAINDERS:
+        raise ValueError(f"its 'remainder' is {values.dtype}; it must be int16 or int8")
+    return _in_format(_Encoded(_REMAINDERS[values.dtype], values), form, param).values

@@ -1,0 +1,126 @@
+"""Takes one step of the engine: for an optimizer, for its averages, or for an average alone."""
+
+import dataclasses
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from thalweg import _core
+from thalweg._engine import shards
+from thalweg._engine.accumulators import Accumulators
+from thalweg._engine.norm import GlobalNorm
+
+Group = dict[str, Any]
+
+
+class Follower(Protocol):
+    """What an optimizer knows of an average."""
+
+    def _before_step(self) -> Accumulators | None:
+        """Its part in the step that is about to be taken."""
+
+
+class Stepped(Protocol):
+    """What a step asks of its optimizer."""
+
+    _norm: GlobalNorm
+
+    def _conform(self, group: Group, param: Tensor) -> None: ...
+    def _migrate(self, group: Group) -> None: ...
+    def _hand_over(self, pairs: list[tuple[Group, Tensor]]) -> None: ...
+
+
+@dataclasses.dataclass(slots=True)
+class Work:
+    """One step. The engine reads the fields of `_Work` in _core.pyi."""
+
+    describe: Callable[[Tensor], str]
+    state: dict[Tensor, Any]
+    averages: list[Accumulators]
+    optimizer: Stepped | None = None
+    rule: str = ""
+    groups: list[Group] = dataclasses.field(default_factory=list)
+    shards: dict[int, tuple[Any, int, int, bool]] = dataclasses.field(default_factory=dict)
+    gradients: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
+    def repair(self, kind: _core.Repair, owner: Any, subject: Any) -> None:
+        if kind is _core.Repair.average:
+            owner.fit(subject)
+            return
+        assert self.optimizer is not None
+        match kind:
+            case _core.Repair.version:
+                self.optimizer._migrate(owner)
+            case _core.Repair.shard:
+                self.shards[id(subject)] = shards.place_of(subject, self.optimizer._norm.part_of(subject))
+            case _core.Repair.gradient:
+                self.gradients[id(subject)] = shards.local_grad(subject).resolve_conj().resolve_neg()
+            case _core.Repair.state:
+                self.optimizer._conform(owner, subject)
+
+
+class Driver:
+    """Holds the engine and the report of its steps. A copy keeps only the report."""
+
+    def __init__(self, report: Tensor | None = None) -> None:
+        self.report = (
+            torch.tensor([0, math.nan], dtype=torch.float64, device="cpu") if report is None else report
+        )
+        """The steps skipped, and the last gradient norm."""
+        self._stepper = _core.Stepper()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type["Driver"], tuple[Tensor]]:
+        return Driver, (self.report,)
+
+    def run(self, work: Work) -> None:
+        with self._lock:
+            try:
+                self._run(work)
+            except (_core.ParameterError, _core.StalledError) as error:
+                message, param = error.args
+                kind = ValueError if isinstance(error, ValueError) else RuntimeError
+                raise kind(message if param is None else f"{work.describe(param)}: {message}") from None
+            finally:
+                self._stepper.release()
+
+    def _prepare(self, work: Work) -> tuple[list[tuple[Group, Tensor]], list[Tensor], int, bool]:
+        # Each round gets one kind of repair further, and a last one finds nothing to do.
+        for _ in range(len(_core.Repair) + 1):
+            repairs, handed_over, written, gpu, clips = self._stepper.prepare(work)
+            if not repairs:
+                return handed_over, written, gpu, clips
+            for repair in repairs:
+                work.repair(*repair)
+        kind, owner, subject = repairs[0]
+        param = owner.params[subject] if kind is _core.Repair.average else subject
+        raise _core.ParameterError(f"its {kind.name} is not dense tensors on its own device", param)
+
+    def _run(self, work: Work) -> None:
+        handed_over, written, gpu, clips = self._prepare(work)
+        optimizer = work.optimizer
+        if optimizer is not None and handed_over:
+            optimizer._hand_over(handed_over)
+
+        # What is decided once for the step lives on one device, a GPU if there is one, so that none waits.
+        if gpu >= 0 and self.report.get_device() != gpu:
+            self.report = self.report.to(torch.device("cuda", gpu))
+        home = self.report.device
+        for average in work.averages:
+            average.counts = average.counts.to(home)
+        parts, exchange = optimizer._norm.plan(home) if clips and optimizer is not None else (None, None)
+        self._stepper.step(
+            self.report,
+            None if work.grad_scale is None else work.grad_scale.to(home, torch.float32),
+            None if work.found_inf is None else work.found_inf.to(home, torch.float32),
+            work.averages,
+            parts,
+            exchange,
+        )
+        torch.autograd.graph.increment_version(written)

@@ -1,0 +1,32 @@
+"""The two kernels that averaging and the plane are built on."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from thalweg import _core
+from thalweg._engine.tensors import mark_written
+
+
+class Combiner:
+    """Holds the engine's scratch memory. Use one from one thread and one CUDA stream at a time.
+
+    Tensors share a shape and a device, and may have any floating or complex dtype and any strides.
+    A DTensor stands for its local shard.
+    """
+
+    def __init__(self) -> None:
+        self._engine = _core.Engine()
+
+    def __reduce__(self) -> tuple[type["Combiner"], tuple[()]]:
+        return Combiner, ()
+
+    def combine(self, inputs: Sequence[Tensor], coefficients: Sequence[float], out: Tensor) -> Tensor:
+        """Set `out` to the weighted sum, added in float64 and rounded once. It may be one of the inputs."""
+        self._engine.combine(inputs, coefficients, out)
+        mark_written(out)
+        return out
+
+    def gram(self, origin: Tensor, points: Sequence[Tensor], sums: Tensor) -> None:
+        """Add to the float64 `sums`, of three columns, as `Engine::gram` in engine.hpp describes."""
+        self._engine.gram(origin, points, sums)

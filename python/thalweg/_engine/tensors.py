@@ -1,0 +1,40 @@
+"""What the engine needs to know about PyTorch's tensors."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from thalweg import _core
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def not_compiled(function: Function) -> Function:
+    """Like `torch.compiler.disable`, which would spend seconds loading Dynamo when we are imported."""
+    return cast(Function, torch._compile._disable_dynamo(function))
+
+
+def is_under_fsdp1(param: Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and _core.kind_of(type(tensor)) is _core.Kind.sharded
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or the tensor itself."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of a weight's plain state and averages."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def mark_written(tensor: Tensor) -> None:
+    """Tell autograd that a weight has changed, and make autocast forget its copy of the old one."""
+    torch.autograd.graph.increment_version((tensor, local(tensor)))
+    torch.clear_autocast_cache()

@@ -1,0 +1,86 @@
+"""Loss landscapes as data: what `plane` measures and `plot` draws."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+Metrics = dict[str, float]
+
+
+class Position(NamedTuple):
+    """The nearest point of a plane to some weights, and how far from it they are."""
+
+    x: float
+    y: float
+    distance: float
+
+
+@dataclasses.dataclass
+class Marker:
+    """Weights that are shown on a surface."""
+
+    label: str
+    x: float
+    y: float
+    distance: float
+    anchor: bool = False
+    trajectory: str | None = None
+    """Markers that share this name are joined in order."""
+    values: Metrics = dataclasses.field(default_factory=dict)
+    """Each metric at the weights themselves."""
+    plane_values: Metrics = dataclasses.field(default_factory=dict)
+    """Each metric at (x, y) on the plane."""
+
+
+class Style(TypedDict, total=False):
+    """How to draw. JSON keeps every metric and none of this."""
+
+    title: str | None
+    metrics: Sequence[str] | None
+    """Those to draw, in order. By default, all."""
+    maximize: Collection[str]
+    """Metrics, such as accuracy, whose bands spread from the maximum."""
+    cap: Mapping[str, float]
+    """For any metric, the value at which its bands end."""
+
+
+@dataclasses.dataclass(eq=False)
+class SurfaceData:
+    """Metrics over a grid on a plane: `values[name][row][column]` is at `(x[column], y[row])`."""
+
+    x: Array
+    y: Array
+    values: dict[str, Array]
+    markers: list[Marker]
+    """The anchors, then the further points, then the trajectories."""
+
+    @property
+    def masked(self) -> dict[str, int]:
+        """For each metric, the number of cells where it is not finite."""
+        return {name: int((~np.isfinite(cells)).sum()) for name, cells in self.values.items()}
+
+
+@dataclasses.dataclass(eq=False)
+class ProfileData:
+    """Metrics along a segment: `values[name][i]` is at (1 - t[i]) w1 + t[i] w2."""
+
+    t: Array
+    values: dict[str, Array]
+    labels: tuple[str, str]
+    length: float
+    """The distance between the ends."""
+
+    def excess(self, name: str) -> Array:
+        """How far a metric lies above the straight line between its values at the ends."""
+        values = self.values[name]
+        with np.errstate(invalid="ignore"):
+            return np.asarray(values - ((1 - self.t) * values[0] + self.t * values[-1]))
+
+    @property
+    def barrier(self) -> Metrics:
+        """Each metric's greatest `excess`: 0 if it is convex, and not finite if any of its values is not."""
+        return {name: float(self.excess(name).max()) for name in self.values}

@@ -1,0 +1,187 @@
+#pragma once
+
+// Cuts a chunk of a job into runs for its pass. Flat tensors are worked on where they lie. The pass sees a
+// copy of anything else: a strided tensor, a gradient of another dtype, or the last elements of a row, which
+// are padded with zeros to a whole vector. Part of loops.cpp.
+
+#include "cpu/pass.hpp"
+#include "cpu/tile.hpp"
+
+namespace thalweg::cpu::THALWEG_ISA {
+
+class Runner {
+ public:
+  THALWEG_INLINE Runner(const core::Job& job, const std::int64_t* geometry) : job_(job), geometry_(geometry) {
+    run_.weight = run_.grad = run_.remainder = nullptr;
+    run_.state = {};
+    run_.sample_count = 0;
+    run_.wide_grad = job.grad.dtype != job.weight.dtype;
+    const bool stepped = job.rule != core::Job::no_rule;
+    add(job.weight, run_.weight, stepped);
+    add(job.grad, run_.grad, false, run_.wide_grad ? working_dtype(job.weight.dtype) : job.grad.dtype);
+    add(job.remainder, run_.remainder, stepped);
+    for (std::size_t s = 0; s < max_states; ++s) {
+      add(job.state[s], run_.state[s], true);
+      blocked_ = blocked_ || job.scales[s] != nullptr;
+    }
+  }
+
+  THALWEG_INLINE void add_sample(const Operand& accumulator, double share) {
+    Run::Sample& sample = run_.samples[run_.sample_count++];
+    sample.share = share;
+    add(accumulator, sample.average, true);
+  }
+
+  [[nodiscard]] THALWEG_INLINE bool has_samples() const { return run_.sample_count > 0; }
+
+  THALWEG_INLINE void run(Pass pass, const core::Constants& constants, Range range) {
+    const Blocks& blocks = job_.blocks;
+    const std::int64_t longest = copied_bytes_ == 0 ? size_of(job_) : longest_copy();
+    for (std::int64_t block = range.begin; block < range.end;) {
+      const auto [first, column] = core::place_of(blocks, block);
+      // Whole rows go together only if each ends with a vector.
+      const bool many_rows = blocks.rows > 1 && blocks.row_length % width == 0 && column == 0;
+      const std::int64_t rows =
+          many_rows ? formats::smaller((range.end - block) / blocks.per_row, longest / blocks.row_length) : 0;
+      std::int64_t count = rows * blocks.row_length;
+      if (rows == 0) {
+        count = formats::smaller(formats::smaller(blocks.row_length - column, longest),
+                                 (range.end - block) * block_size);
+      }
+      const std::int64_t whole = count % width == 0 ? count
+                                 : blocked_         ? count / block_size * block_size
+                                                    : count / width * width;
+      if (whole > 0) {
+        take(pass, constants, {first, column, block}, whole);
+      }
+      if (whole < count) {
+        take(pass, constants, {first + whole, column + whole, block + whole / block_size}, count - whole);
+      }
+      block += rows > 0 ? rows * blocks.per_row : core::divide_up(count, block_size);
+    }
+  }
+
+ private:
+  struct Stream {
+    const Operand* operand;
+    void** in_run;
+    DType dtype;  ///< As the pass reads it.
+    bool written;
+    bool copied;
+  };
+  struct Start {
+    std::int64_t element, column, block;
+  };
+
+  static constexpr std::size_t max_streams = 3 + max_states + Control::max_averages;
+  static constexpr std::int64_t scratch_bytes = 48 << 10;
+  static_assert(scratch_bytes >= max_streams * block_size * sizeof(double));
+
+  THALWEG_INLINE void add(const Operand& operand, void*& in_run, bool written) {
+    add(operand, in_run, written, operand.dtype);
+  }
+  THALWEG_INLINE void add(const Operand& operand, void*& in_run, bool written, DType dtype) {
+    if (operand.data != nullptr) {
+      const bool copied = operand.geometry != Operand::flat || dtype != operand.dtype;
+      streams_[stream_count_++] = {&operand, &in_run, dtype, written, copied};
+      copied_bytes_ += copied ? size_of(dtype) : 0;
+    }
+  }
+
+  /// Whole blocks, which for channels-last filters are whole channels too.
+  [[nodiscard]] THALWEG_INLINE std::int64_t longest_copy() const {
+    const std::int64_t fitting = block_size * core::filters_of(job_, geometry_).taps;
+    const std::int64_t most = scratch_bytes / copied_bytes_ / block_size * block_size;
+    const std::int64_t wanted = fitting == 0 ? tile_size : fitting * core::divide_up(2048, fitting);
+    return formats::smaller(wanted, most);
+  }
+
+  template <class T>
+  THALWEG_INLINE void convert(const Operand& operand, const Tile& tile, void* buffer) const {
+    for_each_tile(geometry_, {tile.first, tile.first + tile.count},
+                  [&](const Tile& part) THALWEG_INLINE_LAMBDA {
+                    read(operand, part, static_cast<T*>(buffer) + (part.first - tile.first));
+                  });
+  }
+
+  /// If the elements do not fill whole vectors, they are at most a block.
+  THALWEG_INLINE void take(Pass pass, const core::Constants& constants, Start start, std::int64_t count) {
+    const std::int64_t padded = core::divide_up(count, width) * width;
+    const Tile tile{geometry_, start.element, static_cast<int>(count)};
+    const auto is_copied = [&](const Stream& stream) { return stream.copied || padded != count; };
+    char* free = scratch_.data();
+    for (int s = 0; s < stream_count_; ++s) {
+      const Stream& stream = streams_[s];
+      const std::int64_t bytes = size_of(stream.dtype);
+      if (!is_copied(stream)) {
+        *stream.in_run = static_cast<char*>(stream.operand->data) + start.element * bytes;
+        continue;
+      }
+      *stream.in_run = free;
+      if (padded != count) {
+        ::memset(free + (padded - width) * bytes, 0, width * sizeof(double));
+      }
+      if (stream.dtype == stream.operand->dtype) {
+        copy<Direction::in>(*stream.operand, tile, free);
+      } else {
+        stream.dtype == DType::float64 ? convert<double>(*stream.operand, tile, free)
+                                       : convert<float>(*stream.operand, tile, free);
+      }
+      free += padded * bytes;
+    }
+
+    run_.first = start.element;
+    run_.count = padded;
+    run_.column = start.column;
+    run_.row_length = job_.blocks.row_length + padded - count;
+    if (padded == count && run_.row_length % width != 0) {
+      run_.row_length = start.column + count;
+    }
+    for (std::size_t s = 0; s < max_states; ++s) {
+      run_.scales[s] = job_.scales[s] != nullptr ? job_.scales[s] + start.block : nullptr;
+    }
+    run_.weight_ahead = ahead(job_.weight, run_.weight, start.element);
+    run_.grad_ahead = ahead(job_.grad, run_.grad, start.element);
+    pass(run_, constants);
+
+    for (int s = 0; s < stream_count_; ++s) {
+      if (const Stream& stream = streams_[s]; stream.written && is_copied(stream)) {
+        copy<Direction::out>(*stream.operand, tile, *stream.in_run);
+      }
+    }
+  }
+
+  /// While one channels-last filter is stepped, the next is fetched in the order of memory.
+  [[nodiscard]] THALWEG_INLINE const void* ahead(const Operand& operand, const void* in_run,
+                                                 std::int64_t element) const {
+    const core::Filters filters = core::filters_of(operand, geometry_);
+    if (filters.taps == 0) {
+      return in_run;
+    }
+    const std::int64_t offset = (element + filters.stride) * size_of(operand.dtype);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor's end
+    return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(operand.data) + offset);
+  }
+
+  const core::Job& job_;
+  const std::int64_t* geometry_;
+  bool blocked_ = false;
+  int stream_count_ = 0;
+  std::int64_t copied_bytes_ = 0;  ///< For each element.
+  Run run_;
+  std::array<Stream, max_streams> streams_;
+  alignas(64) std::array<char, scratch_bytes + width * sizeof(double)> scratch_;
+};
+
+inline void step(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
+                 Range blocks) {
+  Runner runner(job, tables.geometry);
+  core::for_each_sample(job, tables, [&](const Operand& accumulator, double share) THALWEG_INLINE_LAMBDA {
+    runner.add_sample(accumulator, share);
+  });
+  if (job.rule != core::Job::no_rule || runner.has_samples()) {
+    runner.run(pass_for(job), constants, blocks);
+  }
+}
+
+}  // namespace thalweg::cpu::THALWEG_ISA

@@ -1,0 +1,152 @@
+#pragma once
+
+// The arithmetic of a step, from the loaded values to the ones to store. Every back end runs these lines.
+
+#include <cstring>
+#include <tuple>
+#include <utility>
+#include <variant>
+
+#include "formats/half.hpp"
+#include "kernels/job.hpp"
+
+namespace thalweg::core {
+
+template <class R>
+inline constexpr std::size_t state_count = std::tuple_size_v<decltype(std::declval<R>().state())>;
+
+/// unscale, clip → decay → rule, on one element or one vector of them.
+template <class R, class T>
+struct Stage {
+  static constexpr T shrink = T(0x1p-64);
+
+  T grad_factor, coupled_decay, decoupled_keep;
+  bool shrinks;  ///< The factor is in two parts, since one that clips 10³⁸ would be subnormal in float32.
+  bool couples;  ///< An infinite weight times a decay of 0 would be NaN.
+  typename R::template Update<T> update;
+
+  template <class V>
+  THALWEG_INLINE void operator()(V& weight, V g, V& first, V& second, V& third) const {
+    if (shrinks) [[unlikely]] {
+      g *= shrink;
+    }
+    g *= grad_factor;
+    if (couples) [[unlikely]] {
+      g += coupled_decay * weight;
+    }
+    weight *= decoupled_keep;
+    if constexpr (state_count<R> == 1) {
+      update(weight, g, first);
+    } else if constexpr (state_count<R> == 2) {
+      update(weight, g, first, second);
+    } else {
+      update(weight, g, first, second, third);
+    }
+  }
+};
+
+template <class R, class T>
+THALWEG_INLINE Stage<R, T> stage_of(const Constants& constants) {
+  Stage<R, T> stage;
+  ::memcpy(&stage, &constants.stage, sizeof stage);
+  return stage;
+}
+
+/// Adds a sample to an average. A share of 1 copies it, and a weight that has not moved stays exact.
+template <class V, class T>
+THALWEG_INLINE V averaged(V average, V weight, T share) {
+  const V moved = average + share * (weight - average);
+  return share == 1 ? weight : weight == average ? weight : moved;
+}
+
+/// Calls visit(accumulator, share) for each of a job's averages that takes a sample on this step.
+template <class Visit>
+THALWEG_INLINE void for_each_sample(const Job& job, const Tables& tables, const Visit& visit) {
+  for (std::int32_t a = 0; a < job.accumulators; ++a) {
+    const Accumulator& accumulator = tables.accumulators[job.first_accumulator + a];
+    if (const double share = tables.verdict->sample_weight[accumulator.average]; share != 0) {
+      visit(accumulator.operand, share);
+    }
+  }
+}
+
+template <class R, class T>
+THALWEG_INLINE void write_stage(const R& rule, rules::Counters& counters, double grad_factor,
+                                Constants& out) {
+  bool decoupled = false;
+  if constexpr (requires { rule.decoupled_weight_decay; }) {
+    decoupled = rule.decoupled_weight_decay;
+  }
+  const bool shrinks = grad_factor < Stage<R, T>::shrink;
+  const double factor = shrinks ? grad_factor / Stage<R, T>::shrink : grad_factor;
+  const T coupled_decay = T(decoupled ? 0 : rule.weight_decay);
+  const Stage<R, T> stage{T(rule.maximize ? -factor : factor),
+                          coupled_decay,
+                          T(decoupled ? 1 - rule.lr * rule.weight_decay : 1),
+                          shrinks,
+                          coupled_decay != 0,
+                          rule.template at<T>(counters)};
+  static_assert(sizeof stage <= sizeof out.stage);
+  ::memcpy(&out.stage, &stage, sizeof stage);
+}
+
+/// A job's counters as its rule gets them on the coming step.
+THALWEG_INLINE rules::Counters next_counters(const Job& job) {
+  return {job.step != nullptr ? *job.step + 1 : 1, job.product != nullptr ? *job.product : 1};
+}
+
+/// Works out a job's coefficients, which may advance `counters.product`.
+template <class R>
+THALWEG_INLINE void write_stage(const R& rule, const Job& job, rules::Counters& counters, double grad_factor,
+                                Constants& out) {
+  if (job.weight.dtype == DType::float64) {
+    write_stage<R, double>(rule, counters, grad_factor, out);
+  } else {
+    write_stage<R, float>(rule, counters, grad_factor, out);
+  }
+}
+
+/// Stores a job's counters, and draws the step's noise.
+THALWEG_INLINE void advance(const Job& job, rules::Counters counters, Constants& out) {
+  if (job.stochastic) {
+    const auto step = static_cast<std::uint64_t>(formats::larger(counters.step, 0.0));
+    static_assert(max_states <= formats::fine_stream);
+    out.fine_noise = formats::Noise::draw(step, job.id, formats::fine_stream).from(job.first_element);
+    for (int s = 0; s < static_cast<int>(max_states); ++s) {
+      out.code_noise[s] = formats::Noise::draw(step, job.id, s).from(job.first_element);
+    }
+  }
+  if (job.step != nullptr) {
+    *job.step = counters.step;
+  }
+  if (job.product != nullptr) {
+    *job.product = counters.product;
+  }
+}
+
+/// Calls `visit.template operator()<R>()` for the rule at this index of `Rule`.
+template <std::size_t I = 0, class Visit>
+THALWEG_INLINE void with_rule(std::int32_t index, const Visit& visit) {
+  if constexpr (I < std::variant_size_v<Rule>) {
+    if (index == static_cast<std::int32_t>(I)) {
+      visit.template operator()<std::variant_alternative_t<I, Rule>>();
+    } else {
+      with_rule<I + 1>(index, visit);
+    }
+  }
+}
+
+/// Calls `visit.template operator()<Half, Remainder>()` for the formats of a job that has a remainder.
+template <class Visit>
+THALWEG_INLINE void with_split(const Job& job, const Visit& visit) {
+  const bool narrow = job.remainder_format == Format::remainder8;
+  if (job.weight.dtype == DType::bfloat16) {
+    narrow ? visit.template operator()<formats::Bf16, std::int8_t>()
+           : visit.template operator()<formats::Bf16, std::int16_t>();
+  } else {
+    narrow ? visit.template operator()<formats::Fp16, std::int8_t>()
+           : visit.template operator()<formats::Fp16, std::int16_t>();
+  }
+}
+
+}  // namespace thalweg::core

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "kernels/decide.hpp"
+#include "plan/plan.hpp"
+
+namespace thalweg::core {
+
+/// Tensors of one shape for `combine` or `gram`. The first is the output or the origin.
+struct Bundle {
+  std::vector<Operand> operands;
+  std::vector<std::int64_t> geometry;
+  std::int64_t size = 0;
+};
+
+/// The kernels of one device. Pointers are to that device's memory, and calls take effect in order.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  /// Sets the threads or the stream for the calls that follow.
+  virtual void begin(const Execution& execution) = 0;
+
+  /// Room for a verdict and for `count` doubles, which lasts until a later call asks for more.
+  struct Scratch {
+    Verdict* verdict;
+    double* numbers;
+    std::int64_t* skipped_in_a_row;  ///< It starts at 0 and never moves. The CPU can read it too.
+  };
+  virtual Scratch scratch(std::size_t count) = 0;
+
+  /// Makes a batch the subject of `sum_squares` and `step`. Both arguments must outlive those calls.
+  virtual void load(const Batch& batch, std::span<const Group> groups) = 0;
+  /// Sums the squared gradients of the jobs in one part of the norm.
+  virtual void sum_squares(std::int32_t norm_part, double* out) = 0;
+  virtual void sum(const double* numbers, std::size_t count, double* out) = 0;
+  virtual void decide(const Decision& decision, Verdict* out) = 0;
+  /// With a null verdict the step is taken on unscaled gradients.
+  virtual void step(const Verdict* verdict) = 0;
+
+  virtual void combine(const Bundle& bundle, std::span<const double> coefficients) = 0;
+  virtual void gram(const Bundle& bundle, double* sums) = 0;
+};
+
+[[nodiscard]] std::unique_ptr<Backend> make_cpu_backend();
+
+/// Throws std::runtime_error in a build without CUDA.
+[[nodiscard]] std::unique_ptr<Backend> make_cuda_backend(int device);
+
+}  // namespace thalweg::core

@@ -1,0 +1,91 @@
+#include "thalweg/rule.hpp"
+
+#include <algorithm>
+#include <optional>
+
+#include "kernels/forms.hpp"
+#include "plan/message.hpp"
+
+namespace thalweg {
+namespace {
+
+struct CheckRanges {
+  const char* rule;
+
+  void operator()(const char* name, double value, rules::Range range, const char* suffix = "") const {
+    if (!range.contains(value)) {
+      refuse(rule, ": ", name, suffix, " is ", value, "; it must be ",
+             range.low == rules::finite.low
+                 ? "finite"
+                 : message("in [", range.low, ", ", range.high, range.includes_high ? "]" : ")"));
+    }
+  }
+  void operator()(const char* name, const std::array<double, 2>& pair, rules::Range range) const {
+    (*this)(name, pair[0], range, "[0]");
+    (*this)(name, pair[1], range, "[1]");
+  }
+  void operator()(const char* name, const std::optional<double>& value, rules::Range range) const {
+    if (value) {
+      (*this)(name, *value, range);
+    }
+  }
+  void operator()(const char* /*name*/, bool /*flag*/) const {}
+  template <class Enum, std::size_t N>
+  void operator()(const char* name, Enum value, const std::array<const char*, N>& /*choices*/) const {
+    if (static_cast<std::size_t>(value) >= N) {
+      refuse(rule, ": ", name, " is ", static_cast<int>(value), "; it must be below ", N);
+    }
+  }
+};
+
+}  // namespace
+
+void validate(const Rule& rule) {
+  std::visit([](const auto& options) { CheckRanges{options.name}("lr", options.lr, rules::non_negative); },
+             rule);
+  validate_running(rule);
+}
+
+void validate_running(const Rule& rule) {
+  std::visit(
+      [](auto options) {
+        const CheckRanges check{options.name};
+        options.options(check);
+        if constexpr (requires { options.conflict(); }) {
+          if (const char* conflict = options.conflict()) {
+            refuse(options.name, ": ", conflict);
+          }
+        }
+      },
+      rule);
+}
+
+const char* name_of(const Rule& rule) {
+  return std::visit([](const auto& options) { return options.name; }, rule);
+}
+
+std::array<rules::State, max_states> state_of(const Rule& rule) {
+  return std::visit(
+      [](const auto& options) {
+        const auto own = options.state();
+        static_assert(std::tuple_size_v<decltype(own)> <= max_states);
+        std::array<rules::State, max_states> padded{};
+        std::copy(own.begin(), own.end(), padded.begin());
+        return padded;
+      },
+      rule);
+}
+
+int form_of(const Rule& rule) {
+  return std::visit(
+      [&](const auto& options) {
+        const auto found = std::ranges::find(core::forms, core::Form::of(rule.index(), options));
+        if (found == core::forms.end()) {
+          throw std::logic_error(message(options.name, "::forms() lacks the state that these options keep"));
+        }
+        return static_cast<int>(found - core::forms.begin());
+      },
+      rule);
+}
+
+}  // namespace thalweg

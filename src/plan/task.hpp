@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "plan/order.hpp"
+
+namespace thalweg::core {
+
+/// One parameter's job, with tables of its own.
+struct Task {
+  bool present = false;
+  bool entangled = false;  ///< It shares written memory with another task.
+  bool repeated = false;   ///< An earlier task is the very same parameter.
+  Device device;
+  Job job;
+  std::vector<std::int64_t> geometry;
+  std::vector<Accumulator> accumulators;
+
+  /// Checks a parameter and makes its job. `group` is null for one that is only averaged.
+  void plan(const Parameter& parameter, const Group* group);
+
+  [[nodiscard]] bool is_stepped() const { return present && job.rule != Job::no_rule; }
+};
+
+}  // namespace thalweg::core
