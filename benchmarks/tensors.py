@@ -11,11 +11,11 @@ from benchmarks.shapes import Shape
 
 
 @functools.cache
-def _numbers(count: int, device: str) -> tuple[Tensor, Tensor]:
+def _numbers(device: str) -> tuple[Tensor, Tensor]:
     """Weights and gradients that are exact in both 16-bit dtypes."""
     generator = torch.Generator(device).manual_seed(0)
     weights, grads = (
-        torch.empty(count, device=device).uniform_(-scale, scale, generator=generator).bfloat16().half()
+        torch.empty(2**20 + 7, device=device).uniform_(-scale, scale, generator=generator).bfloat16().half()
         for scale in (0.1, 0.01)
     )
     return weights, grads
@@ -36,7 +36,7 @@ class Model:
 
         def cut(numbers: Tensor) -> list[Tensor]:
             return [
-                numbers[:size]
+                numbers.repeat(size // len(numbers) + 1)[:size]
                 .view(shape)
                 .to(
                     dtype,
@@ -48,7 +48,7 @@ class Model:
                 for size, shape in zip(sizes, shapes, strict=True)
             ]
 
-        weights, grads = _numbers(1 << max(sizes).bit_length(), device)
+        weights, grads = _numbers(device)
         self.params = nn.ParameterList(cut(weights))
         self.weights: list[Tensor] = list(self.params)
         self._pools = cut(grads), cut(grads)

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullOptimStateDictConfig, FullyShardedDataParallel, StateDictType, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -337,6 +337,9 @@ def _fsdp1(dtype, bits, use_orig_params):
         model = fsdp(
             nn.Sequential(*layers).to(dtype), device_id=torch.device("cpu"), use_orig_params=use_orig_params
         )
+        # Offloading from the CPU makes no copy, and FSDP then overwrites one state with the next.
+        config = FullOptimStateDictConfig(offload_to_cpu=False)
+        fsdp.set_state_dict_type(model, StateDictType.FULL_STATE_DICT, optim_state_dict_config=config)
         optimizer = optim.AdamW(model.parameters(), state_bits=bits)
         if saved is None:
             train(model, optimizer, 2, split=True)
