@@ -21,10 +21,9 @@ using Values = std::array<Vector<T>, width * sizeof(T) / vector_bytes>;
 /// The processor's own prefetching stops at each page, and cannot keep up with six streams.
 template <class Stored>
 THALWEG_INLINE void prefetch(const Stored* elements, std::int64_t at) {
-  constexpr std::int64_t distance = 1024;  // In elements.
+  constexpr std::uintptr_t distance = 768;  // In bytes. At 4,096, plain SGD is up to 10% slower.
   // An integer, since the address may lie past the tensor's end.
-  const std::uintptr_t address =
-      reinterpret_cast<std::uintptr_t>(elements) + (at + distance) * sizeof(Stored);
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(elements) + at * sizeof(Stored) + distance;
   for (std::size_t line = 0; line < width * sizeof(Stored); line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + line));  // NOLINT(performance-no-int-to-ptr)
   }

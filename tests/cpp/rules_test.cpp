@@ -69,7 +69,8 @@ TEST_P(Rules, GiveTheBaselinesBitsInEveryStorage) {
         // A real GPU's pow() may differ in the last place, which only float64 coefficients keep.
         EXPECT_THAT(actual, testing::Pointwise(testing::DoubleNear(1e-12), expected));
       } else {
-        EXPECT_TRUE(same_bits(actual, expected)) << "from " << std::ranges::mismatch(actual, expected).in1 - actual.begin();
+        EXPECT_TRUE(same_bits(actual, expected))
+            << "from " << std::ranges::mismatch(actual, expected).in1 - actual.begin();
       }
     }
   }
