@@ -3,17 +3,12 @@
 // Moves `Lanes::width` elements at a time between a storage format and registers. Part of loops.cpp.
 //
 // A codec is made for one `Run`, and visits its elements in order: `load`, then `store`. A blocked state is
-// also told when each block opens and closes, and has written everything only after `finish`.
+// also told when each block opens, and writes only when a batch of them closes.
 
-#include "cpu/lanes.hpp"
+#include "cpu/batch.hpp"
 #include "cpu/loops.hpp"
-#include "formats/blocks.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
-
-using Halves = Lanes::Halves;
-inline constexpr int width = Lanes::width;
-inline constexpr int vectors_per_block = block_size / width;
 
 template <class T>
 using Values = std::array<Vector<T>, width * sizeof(T) / vector_bytes>;
@@ -28,24 +23,6 @@ THALWEG_INLINE void prefetch(const Stored* elements, std::int64_t at) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + line));  // NOLINT(performance-no-int-to-ptr)
   }
 }
-
-/// Gives the noise of one vector of elements after another.
-class NoiseLanes {
- public:
-  THALWEG_INLINE NoiseLanes(formats::Noise noise, std::int64_t first)
-      : next_(Lanes::halves(noise.at(first)) + Lanes::halves(noise.slope) * Lanes::positions()),
-        advance_(Lanes::halves(width * noise.slope)) {}
-
-  THALWEG_INLINE Halves next() {
-    const Halves now = next_;
-    next_ += advance_;
-    return now;
-  }
-
- private:
-  Halves next_;
-  Halves advance_;
-};
 
 /// Plain numbers. With `Dealt`, floats are held in the order of `Lanes`' parts, as decoded ones are.
 template <class T, bool Dealt>
@@ -215,20 +192,20 @@ class SplitWeights {
 /// A state that the options leave unused, and the base of those that have no blocks.
 template <class T>
 struct NoState {
-  THALWEG_INLINE NoState(const Run& /*run*/, const core::Constants& /*constants*/, int /*state*/) {}
-  THALWEG_INLINE static void open() {}
+  THALWEG_INLINE NoState(const Run& /*run*/, const core::Constants& /*constants*/, int /*state*/,
+                         Held& /*held*/) {}
+  THALWEG_INLINE static void open(int /*block*/) {}
   [[nodiscard]] THALWEG_INLINE static Values<T> load(std::int64_t /*at*/) { return {}; }
   THALWEG_INLINE static void store(std::int64_t /*at*/, int /*vector*/, Values<T> /*values*/,
                                    Halves /*noise*/) {}
-  THALWEG_INLINE static void close(std::int64_t /*at*/, int /*vectors*/) {}
-  THALWEG_INLINE static void finish() {}
+  THALWEG_INLINE static void close(const Batch& /*batch*/) {}
 };
 
 template <class T, bool Dealt>
 class PlainState : public NoState<T> {
  public:
-  THALWEG_INLINE PlainState(const Run& run, const core::Constants& constants, int state)
-      : NoState<T>(run, constants, state), elements_(static_cast<T*>(run.state[state])) {}
+  THALWEG_INLINE PlainState(const Run& run, const core::Constants& constants, int state, Held& held)
+      : NoState<T>(run, constants, state, held), elements_(static_cast<T*>(run.state[state])) {}
 
   [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
     prefetch(elements_, at);
@@ -245,8 +222,8 @@ class PlainState : public NoState<T> {
 template <class T>
 class Bf16State : public NoState<T> {
  public:
-  THALWEG_INLINE Bf16State(const Run& run, const core::Constants& constants, int state)
-      : NoState<T>(run, constants, state), elements_(static_cast<std::uint16_t*>(run.state[state])) {}
+  THALWEG_INLINE Bf16State(const Run& run, const core::Constants& constants, int state, Held& held)
+      : NoState<T>(run, constants, state, held), elements_(static_cast<std::uint16_t*>(run.state[state])) {}
 
   [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
     prefetch(elements_, at);
@@ -260,20 +237,18 @@ class Bf16State : public NoState<T> {
   std::uint16_t* elements_;
 };
 
-/// A block waits for its grid as bfloat16. Fitting a grid is a long chain of scalar steps, so the block
-/// before is encoded meanwhile.
+/// A block waits for its grid as bfloat16.
 template <class T, class Codec>
 class BlockedState {
  public:
-  THALWEG_INLINE BlockedState(const Run& run, const core::Constants& constants, int state)
+  THALWEG_INLINE BlockedState(const Run& run, const core::Constants& constants, int state, Held& held)
       : codes_(static_cast<typename Codec::Code*>(run.state[state])),
-        scale_(run.scales[state]),
-        noise_(constants.code_noise[state], run.first) {}
+        scales_(run.scales[state]),
+        noise_(constants.code_noise[state].from(run.first)),
+        held_(held) {}
 
-  THALWEG_INLINE void open() {
-    grid_ = formats::Grid::of(*scale_);
-    extremes_ = {};
-  }
+  /// `block` and `vector` count from the start of the batch.
+  THALWEG_INLINE void open(int block) { grid_ = formats::Grid::of(scales_[block]); }
 
   [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
     prefetch(codes_, at);
@@ -281,44 +256,20 @@ class BlockedState {
   }
 
   THALWEG_INLINE void store(std::int64_t /*at*/, int vector, Values<T> values, Halves noise) {
-    const Halves rounded = formats::round_for_block<Lanes>(to_floats(values), noise);
-    held_[side_][vector] = rounded;
-    extremes_.add(Codec::magnitude(rounded));
+    held_[vector] = formats::round_for_block<Lanes>(to_floats(values), noise);
   }
 
-  /// `at` is the block's first element.
-  THALWEG_INLINE void close(std::int64_t at, int vectors) {
-    const formats::Grid fitted = extremes_.template fit<Codec::top>();
-    *scale_++ = fitted.scale();
-    finish();
-    closed_ = {at, vectors, fitted};
-    side_ ^= 1;
-  }
-
-  THALWEG_INLINE void finish() {
-    const auto [at, vectors, grid] = closed_;
-#pragma GCC unroll 1
-    for (int v = 0; v < vectors; ++v) {
-      const Halves codes = Codec::template encode<Lanes>(held_[side_ ^ 1][v], grid, noise_.next());
-      Lanes::store_bytes(codes_ + at + std::int64_t{v} * width, codes);
-    }
+  THALWEG_INLINE void close(const Batch& batch) {
+    encode_batch<Codec>(batch, held_, noise_.from(batch.at), codes_ + batch.at, scales_);
+    scales_ += batch.blocks;
   }
 
  private:
-  struct Closed {
-    std::int64_t at;
-    int vectors;
-    formats::Grid grid;
-  };
-
   typename Codec::Code* codes_;
-  float* scale_;
-  NoiseLanes noise_;
+  float* scales_;
+  formats::Noise noise_;
   formats::Grid grid_{};
-  formats::Extremes<Lanes> extremes_;
-  Closed closed_{};
-  int side_ = 0;
-  std::array<std::array<Halves, vectors_per_block>, 2> held_;
+  Held& held_;
 };
 
 template <Format F, class T, bool Dealt>

@@ -71,9 +71,9 @@ THALWEG_INLINE V shuffle(V a, V b) {
   (std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>());
 }
 
-/// x86 widens and narrows within each 16 bytes of a vector. So the first of two 32-bit parts holds elements 0
-/// to 3, 8 to 11 and so on, and the second holds the rest. No instruction is spent on undoing that, except
-/// where floats in memory meet 16-bit lanes: see `dealt` and `gathered`.
+/// Elements are dealt to two 32-bit parts in the order that is quickest to widen and narrow: one to each in
+/// turn with AVX-512, and otherwise four. No instruction is spent on undoing that, except where floats in
+/// memory meet 16-bit lanes: see `dealt` and `gathered`.
 struct Lanes {
   static constexpr int width = vector_bytes / 2;
   static constexpr int parts = 2;
@@ -96,7 +96,14 @@ struct Lanes {
   }
 
   THALWEG_INLINE static AllWords words(Halves low, Halves high) {
+#if THALWEG_VECTOR_BYTES == 64
+    const auto swapped = Raw((positions() % 8 ^ 1) * 0x0202 + 0x0100);
+    constexpr __mmask64 evens = 0x3333'3333'3333'3333;
+    return {Words(_mm512_mask_shuffle_epi8(Raw(low), ~evens, Raw(high), swapped)),
+            Words(_mm512_mask_shuffle_epi8(Raw(high), evens, Raw(low), swapped))};
+#else
     return {Words(shuffle<interleaving<0>>(low, high)), Words(shuffle<interleaving<1>>(low, high))};
+#endif
   }
 
   /// From the order of memory to that of the parts, and back.
@@ -128,6 +135,18 @@ struct Lanes {
   }
 
   THALWEG_INLINE static Halves highs(AllWords words) { return narrowed<1>(words); }
+
+  /// The least lane of each of eight vectors. Each round halves the vectors, and keeps their lanes apart.
+  THALWEG_INLINE static std::array<std::uint16_t, 8> least_of_each(const std::array<Halves, 8>& x) {
+    const Halves all = merged<4>(merged<2>(merged<1>(x[0], x[1]), merged<1>(x[2], x[3])),
+                                 merged<2>(merged<1>(x[4], x[5]), merged<1>(x[6], x[7])));
+    const auto pieces = same_bits<std::array<Vector<std::uint16_t, 16>, width / 8>>(all);
+    auto least = pieces[0];
+    for (const auto& piece : pieces) {
+      least = formats::smaller(least, piece);
+    }
+    return same_bits<std::array<std::uint16_t, 8>>(least);
+  }
 
   /// Bytes as the high halves of 16-bit lanes.
   THALWEG_INLINE static Halves load_high_bytes(const void* from) {
@@ -163,10 +182,18 @@ struct Lanes {
 
 #if defined(__x86_64__)
   THALWEG_INLINE static Halves shifted_left(Halves x, int bits) {
+#if THALWEG_VECTOR_BYTES == 64
+    return Halves(_mm512_sllv_epi16(Raw(x), Raw(halves(bits))));
+#else
     return Halves(THALWEG_X86(sll_epi16)(Raw(x), _mm_cvtsi32_si128(bits)));
+#endif
   }
   THALWEG_INLINE static Halves shifted_right(Halves x, int bits) {
+#if THALWEG_VECTOR_BYTES == 64
+    return Halves(_mm512_srlv_epi16(Raw(x), Raw(halves(bits))));
+#else
     return Halves(THALWEG_X86(srl_epi16)(Raw(x), _mm_cvtsi32_si128(bits)));
+#endif
   }
   THALWEG_INLINE static Halves excess(Halves a, Halves b) {
     return Halves(THALWEG_X86(subs_epu16)(Raw(a), Raw(b)));
@@ -179,25 +206,11 @@ struct Lanes {
   THALWEG_INLINE static Floats root(Floats x) { return THALWEG_X86(sqrt_ps)(x); }
   THALWEG_INLINE static Doubles root(Doubles x) { return THALWEG_X86(sqrt_pd)(x); }
 
-  template <class V>
-  THALWEG_INLINE static std::uint16_t least(V x) {
-    if constexpr (sizeof(V) > 16) {
-      const auto two = same_bits<std::array<Vector<std::uint16_t, sizeof(V) / 2>, 2>>(x);
-      return least(formats::smaller(two[0], two[1]));
-    } else if constexpr (vector_bytes > 16) {
-      return static_cast<std::uint16_t>(_mm_cvtsi128_si32(_mm_minpos_epu16(__m128i(x))));
-    } else {
-      x = formats::smaller(x, V(_mm_srli_si128(__m128i(x), 8)));
-      x = formats::smaller(x, V(_mm_srli_si128(__m128i(x), 4)));
-      return formats::smaller(x, V(_mm_srli_si128(__m128i(x), 2)))[0];
-    }
-  }
-
   static constexpr bool converts_fp16 = vector_bytes > 16;
 #if THALWEG_VECTOR_BYTES > 16
   THALWEG_INLINE static AllFloats from_fp16(Halves x) {
     using Half = Vector<long long, vector_bytes / 2>;
-    const auto both = same_bits<std::array<Half, 2>>(shuffle<evens_then_odds>(Raw(x), Raw(x)));
+    const auto both = same_bits<std::array<Half, 2>>(grouped_shuffle<hand, evens_then_odds>(x, x));
     return {THALWEG_X86(cvtph_ps)(both[0]), THALWEG_X86(cvtph_ps)(both[1])};
   }
 #endif
@@ -235,7 +248,6 @@ struct Lanes {
   THALWEG_INLINE static Floats greater(Floats a, Floats b) { return formats::larger(a, b); }
   THALWEG_INLINE static Floats root(Floats x) { return vsqrtq_f32(x); }
   THALWEG_INLINE static Doubles root(Doubles x) { return vsqrtq_f64(x); }
-  THALWEG_INLINE static std::uint16_t least(Halves x) { return vminvq_u16(x); }
   static constexpr bool converts_fp16 = true;
   THALWEG_INLINE static AllFloats from_fp16(Halves x) {
     return {vcvt_f32_f16(vget_low_f16(float16x8_t(x))), vcvt_high_f32_f16(float16x8_t(x))};
@@ -248,29 +260,47 @@ struct Lanes {
   // The rest serves the functions above. GCC checks access to a shuffle's pattern where it is expanded.
   using Raw = Vector<long long>;
 
-  template <int Part>
+  static constexpr int hand = vector_bytes == 64 ? 1 : 4;  ///< The elements that a part is dealt at a time.
+
+  /// `Source` counts in groups of lanes. GCC finds the quick instructions only if their type says so.
+  template <int Group, auto Source>
+  THALWEG_INLINE static Halves grouped_shuffle(Halves a, Halves b) {
+    using Groups = std::conditional_t<Group == 1, Halves, std::conditional_t<Group == 2, Words, Raw>>;
+    return Halves(shuffle<Source>(Groups(a), Groups(b)));
+  }
+
+  /// Takes a group from each of two vectors in turn, out of one half of every 16 bytes.
+  template <int Part, int Group = 1>
   static constexpr int interleaving(int i) {
-    return i % 2 * width + i / 8 * 8 + Part * 4 + i % 8 / 2;
+    constexpr int groups = 8 / Group;
+    return i % 2 * width / Group + i / groups * groups + (Part * groups + i % groups) / 2;
+  }
+  template <int Group>
+  THALWEG_INLINE static Halves merged(Halves a, Halves b) {
+    return formats::smaller(grouped_shuffle<Group, interleaving<0, Group>>(a, b),
+                            grouped_shuffle<Group, interleaving<1, Group>>(a, b));
   }
   template <int Part>
   static constexpr int dealing(int i) {
-    return i / 4 * 8 + Part * 4 + i % 4;
+    return (i / hand * 2 + Part) * hand + i % hand;
   }
   template <int Part>
   static constexpr int gathering(int i) {
     const int element = Part * width / 2 + i;
-    return element / 4 % 2 * width / 2 + element / 8 * 4 + element % 4;
+    return element / hand % 2 * width / 2 + element / (2 * hand) * hand + element % hand;
   }
-  static constexpr int evens_then_odds(int i) { return i * 2 % (width / 4) + i / (width / 8); }
+  static constexpr int evens_then_odds(int i) { return i * 2 % (width / hand) + i * 2 / (width / hand); }
   static constexpr int sorting(int i) { return i / 8 * 8 + i % 4 * 2 + i % 8 / 4; }
   template <int Half>
   static constexpr int narrowing(int i) {
-    return 2 * gathering<0>(i) + Half;
+    return 2 * i + Half;
   }
 
   template <int Half>
   THALWEG_INLINE static Halves narrowed(AllWords words) {
-#if defined(__x86_64__) && THALWEG_VECTOR_BYTES < 64
+#if THALWEG_VECTOR_BYTES == 64
+    return Halves(Lanes::words(Halves(words[0]), Halves(words[1]))[Half]);  // It is its own inverse.
+#elif defined(__x86_64__)
     const auto half = [](Words part)
                           THALWEG_INLINE_LAMBDA { return Raw(Ints(part << (Half == 0 ? 16 : 0)) >> 16); };
     return Halves(THALWEG_X86(packs_epi32)(half(words[0]), half(words[1])));

@@ -24,28 +24,16 @@ THALWEG_INLINE void add_samples(const Run& run, int count, std::int64_t at, cons
   }
 }
 
-/// Calls visit(first element, vectors) for each of a run's blocks.
-template <class Visit>
-THALWEG_INLINE void for_each_block(const Run& run, const Visit& visit) {
-  const std::int64_t count = run.count;
-  const std::int64_t row_length = run.row_length;
-  for (std::int64_t at = 0, left = row_length - run.column; at < count;) {
-    const std::int64_t length = formats::smaller<std::int64_t>(block_size, left);
-    visit(at, static_cast<int>(length / width));
-    at += length;
-    left = left == length ? row_length : left - length;
-  }
-}
-
 template <class R, class Weights, Format First, Format Second, Format Third>
 void pass(const Run& run, const core::Constants& constants) {
   using T = typename Weights::Value;
   const core::Stage<R, T> stage = core::stage_of<R, T>(constants);
   const int samples = run.sample_count;
   Weights weights(run, constants);
-  State<First, T, Weights::dealt> first(run, constants, 0);
-  State<Second, T, Weights::dealt> second(run, constants, 1);
-  State<Third, T, Weights::dealt> third(run, constants, 2);
+  std::array<Held, max_states> held;
+  State<First, T, Weights::dealt> first(run, constants, 0, held[0]);
+  State<Second, T, Weights::dealt> second(run, constants, 1, held[1]);
+  State<Third, T, Weights::dealt> third(run, constants, 2, held[2]);
 
   NoiseLanes noises(constants.fine_noise, run.first);
 
@@ -70,21 +58,21 @@ void pass(const Run& run, const core::Constants& constants) {
   };
 
   if constexpr (traits_of(First).blocked || traits_of(Second).blocked || traits_of(Third).blocked) {
-    for_each_block(run, [&](std::int64_t at, int vectors) THALWEG_INLINE_LAMBDA {
-      first.open();
-      second.open();
-      third.open();
+    for (Batch batch(run.count, run.row_length, run.column); batch.next();) {
+      std::int64_t at = batch.at;
+      for (int block = 0, vector = 0; block < batch.blocks; ++block) {
+        first.open(block);
+        second.open(block);
+        third.open(block);
 #pragma GCC unroll 1
-      for (int v = 0; v < vectors; ++v) {
-        step(at + std::int64_t{v} * width, v);
+        for (const int end = vector + batch.vectors[block]; vector < end; ++vector, at += width) {
+          step(at, vector);
+        }
       }
-      first.close(at, vectors);
-      second.close(at, vectors);
-      third.close(at, vectors);
-    });
-    first.finish();
-    second.finish();
-    third.finish();
+      first.close(batch);
+      second.close(batch);
+      third.close(batch);
+    }
   } else {
     for (std::int64_t at = 0, count = run.count; at < count; at += width) {
       step(at, 0);

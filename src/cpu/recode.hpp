@@ -29,19 +29,15 @@ template <class Codec>
 THALWEG_INLINE void encode_block(const Operand& operand, const Tile& tile, float* scale,
                                  const double* values) {
   std::array<typename Codec::Code, block_size> codes;
-  Run run;
-  run.first = 0;
-  run.state[0] = codes.data();
-  run.scales[0] = scale;
-  core::Constants constants;
-  constants.code_noise[0] = formats::Noise::none();
-  BlockedState<double, Codec> state(run, constants, 0);
+  const formats::Noise none = formats::Noise::none();
+  Held held;
   for (int v = 0; v < vectors_per_block; ++v) {
-    state.store(0, v, Plain<double, false>::load(values + v * width),
-                Lanes::halves(formats::Noise::none().offset));
+    held[v] = formats::round_for_block<Lanes>(to_floats(Plain<double, false>::load(values + v * width)),
+                                              Lanes::halves(none.offset));
   }
-  state.close(0, vectors_per_block);
-  state.finish();
+  Batch batch(block_size, block_size, 0);
+  batch.next();
+  encode_batch<Codec>(batch, held, none, codes.data(), scale);
   copy<Direction::out>(operand, tile, codes.data());
 }
 

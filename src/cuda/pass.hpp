@@ -230,7 +230,7 @@ struct Pass {
       smallest = formats::smaller(smallest, static_cast<std::uint16_t>(other));
     }
     const auto encode = [&]<class Codec>(Codec) {
-      const formats::Grid grid = extremes.template fit<Codec::top>();
+      const formats::Grid grid = formats::fit<Codec::top>(extremes);
       if (thread.index % lanes == 0 && run.count > 0) {
         job.scales[slot][block] = grid.scale();
       }

@@ -39,15 +39,6 @@ THALWEG_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
-/// The bits that x needs. It must not be 0.
-THALWEG_INLINE int bit_width(std::uint32_t x) {
-#if defined(__CUDA_ARCH__)
-  return 32 - __clz(static_cast<int>(x));
-#else
-  return 32 - __builtin_clz(x);
-#endif
-}
-
 struct OneLane {
   static constexpr int width = 1;
   static constexpr int parts = 1;
@@ -82,8 +73,6 @@ struct OneLane {
   THALWEG_INLINE static Halves excess(Halves a, Halves b) { return static_cast<Halves>(a > b ? a - b : 0); }
   THALWEG_INLINE static Floats lesser(Floats a, Floats b) { return smaller(a, b); }
   THALWEG_INLINE static Floats greater(Floats a, Floats b) { return larger(a, b); }
-  /// The least of all lanes.
-  THALWEG_INLINE static std::uint16_t least(Halves x) { return x; }
 };
 
 template <class L>

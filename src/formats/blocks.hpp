@@ -46,21 +46,23 @@ struct Extremes {
     under_largest = smaller(under_largest, Halves(L::halves(bf16_largest) - magnitude));
     under_smallest = smaller(under_smallest, Halves(magnitude - 1));
   }
-
-  /// The finest grid whose codes 1 to `Top` hold them, or else the coarsest, which ends at the largest.
-  template <int Top>
-  [[nodiscard]] THALWEG_INLINE Grid fit() const {
-    const int largest = bf16_largest - L::least(under_largest);
-    const int smallest = smaller(L::least(under_smallest) + 1, largest);
-    const auto top = [&](int shift) THALWEG_INLINE_LAMBDA { return (largest + (1 << shift) - 1) >> shift; };
-    // The reach's length in bits gives a shift that is right, or too small by one.
-    constexpr int code_bits = Top < 128 ? 7 : 8;
-    int shift = bit_width(static_cast<std::uint32_t>(largest - smallest) >> code_bits | 1U);
-    shift += static_cast<int>(top(shift) - (smallest >> shift) >= Top);
-    shift = smaller(shift, int{Grid::coarsest});
-    return {larger(top(shift) - Top, 0) << shift, shift};
-  }
 };
+
+/// The finest grid whose codes 1 to `Top` hold a block's extremes, or else the coarsest, which ends at the
+/// largest. A loop over blocks vectorises.
+template <int Top>
+THALWEG_INLINE Grid fit(Extremes<OneLane> extremes) {
+  const int largest = bf16_largest - extremes.under_largest;
+  const int smallest = smaller(extremes.under_smallest + 1, largest);
+  const auto top = [&](int shift) THALWEG_INLINE_LAMBDA { return (largest + (1 << shift) - 1) >> shift; };
+  // The reach's length in bits, which is a float's exponent, gives a shift that is right or too small by one.
+  constexpr int code_bits = Top < 128 ? 7 : 8;
+  int shift =
+      static_cast<int>(bits_of(static_cast<float>((largest - smallest) >> code_bits | 1)) >> 23) - 126;
+  shift += static_cast<int>(top(shift) - (smallest >> shift) >= Top);
+  shift = smaller(shift, int{Grid::coarsest});
+  return {larger(top(shift) - Top, 0) << shift, shift};
+}
 
 /// The first rounding of a value that is bound for a block. Unlike `round_stochastically`, it does not keep
 /// NaN.

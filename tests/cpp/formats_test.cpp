@@ -141,7 +141,7 @@ struct Block {
     for (const float value : {a, b, 0.0F, NAN, INFINITY}) {
       extremes.add(Codec::magnitude(nearest<Bf16>(value)));
     }
-    grid = formats::Grid::of(extremes.template fit<Codec::top>().scale());
+    grid = formats::Grid::of(formats::fit<Codec::top>(extremes).scale());
   }
 
   [[nodiscard]] float stored(float x, std::uint16_t noise) const {
