@@ -97,7 +97,7 @@ def run(mode: Mode, arguments: argparse.Namespace, rows: Tensor) -> tuple[float 
     for step in range(steps):
         batch = train[torch.arange(step * BATCH, (step + 1) * BATCH) % len(train)]
         start = _now(device)
-        with WideProducts() if emulated else contextlib.nullcontext():
+        with WideProducts() if emulated else contextlib.nullcontext():  # type: ignore[no-untyped-call]
             model(batch, labels=batch).loss.backward()
         middle = _now(device)
         optimizer.step()

@@ -123,9 +123,8 @@ def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> R
 
     def stock(**more: bool) -> Any:
         optimizer = make(torch.optim, **more)
-        if (
-            bench.device == "cpu"
-        ):  # There all paths keep the same state, and making it takes longer than a step.
+        # On the CPU all paths keep the same state, and making it takes longer than a step.
+        if bench.device == "cpu":
             optimizer.state = their_state.setdefault("state", optimizer.state)
         return optimizer.step
 
@@ -177,7 +176,11 @@ def host(bench: Bench) -> None:
     count = 1000
     model = Model([(4,)] * (count + 1), bench.device)
     params = model.weights
-    layouts = {"one": params[:1], "tensors": params, "groups": [{"params": [param]} for param in params]}
+    layouts: dict[str, Any] = {
+        "one": params[:1],
+        "tensors": params,
+        "groups": [{"params": [param]} for param in params],
+    }
     rows = []
     for label, make in (("Thalweg", thalweg.optim.AdamW), ("PyTorch, fused", torch.optim.AdamW)):
         ms = bench.time(

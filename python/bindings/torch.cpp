@@ -171,6 +171,7 @@ std::optional<Viewed> Viewer::try_view(nb::handle tensor) {
     return std::nullopt;
   }
   alive_.push_back(nb::borrow(tensor));
+  trail_.visit(tensor.ptr(), found.shape);
 
   const auto rank = static_cast<std::size_t>(found.ndim);
   std::span<const std::int64_t> shape(found.shape, rank);
@@ -220,6 +221,7 @@ double* Viewer::numbers(nb::handle tensor, const char* name, std::int64_t size, 
 }
 
 void Viewer::release() {
+  trail_.rewind();
   alive_.clear();
   shapes_.clear();
 }

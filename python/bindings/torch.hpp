@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "thalweg/engine.hpp"
+#include "trail.hpp"
 
 namespace thalweg::python {
 
@@ -63,6 +64,7 @@ class Viewer {
   void release();
 
  private:
+  Trail trail_;
   std::vector<nb::object> alive_;
   std::deque<std::vector<std::int64_t>> shapes_;
   std::vector<std::pair<nb::object, Kind>> kinds_;
