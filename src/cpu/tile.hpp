@@ -79,17 +79,17 @@ THALWEG_INLINE void for_each_offset(const Operand& operand, const Tile& tile, co
 
 /// Copies a tile's elements, which are as wide as `Bits`, to or from a buffer.
 template <Direction Way, class Bits>
-void copy_as(const Operand& operand, Tile tile, char* buffer) {
+void copy_as(const Operand& operand, const Tile& whole, char* buffer) {
   auto* const data = static_cast<char*>(operand.data);
   const auto move = [](char* in_buffer, char* in_tensor, std::size_t bytes) THALWEG_INLINE_LAMBDA {
     Way == Direction::in ? ::memcpy(in_buffer, in_tensor, bytes) : ::memcpy(in_tensor, in_buffer, bytes);
   };
   constexpr std::int64_t bytes = sizeof(Bits);
   if (operand.geometry == Operand::flat) {
-    return move(buffer, data + tile.first * bytes, tile.count * bytes);
+    return move(buffer, data + whole.first * bytes, whole.count * bytes);
   }
-  const core::Filters filters = core::filters_of(operand, tile.geometry);
-  while (tile.count > 0) {
+  const core::Filters filters = core::filters_of(operand, whole.geometry);
+  for (Tile tile = whole; tile.count > 0;) {
     // What the vector code leaves, up to the end of a filter, goes element by element.
     int done = transpose<Way, Bits>(filters, data, tile.first, tile.count, buffer);
     if (done == 0) {
