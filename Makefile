@@ -41,7 +41,7 @@ format: .venv/lint.stamp
 	.venv/bin/ruff format
 	clang-format -i $(CPP_FILES)
 
-# As in: make bench BENCH="--only rules --shapes resnet50"
+# The main step tables. For others: make bench BENCH="--all", or BENCH="--only rules --shapes gpt2"
 bench: .venv/demo.stamp
 	$(CONFIGURE) -B build/cpp -DTHALWEG_BENCHMARKS=ON
 	.venv/bin/cmake --build build/cpp -t thalweg_limit
