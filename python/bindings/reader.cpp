@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "plan/message.hpp"
 
@@ -19,9 +20,12 @@ nb::list list_at(nb::handle object, const char* name) {
   return nb::cast<nb::list>(object.attr(key_for(name)));
 }
 
+bool same_shape(const TensorView& a, const TensorView& b) { return std::ranges::equal(a.shape, b.shape); }
+
 }  // namespace
 
 void Reader::read(nb::handle work) {
+  repairs = nb::list();
   release();
   state_ = nb::cast<nb::dict>(work.attr(key_for("state")));
   shards_ = nb::cast<nb::dict>(work.attr(key_for("shards")));
@@ -38,6 +42,7 @@ void Reader::read(nb::handle work) {
     count += list_at(average, "params").size();
   }
   slots_.reserve(count * max_slots);
+  known_scales_.resize(count);
 
   for (std::size_t g = 0; g < listed.size(); ++g) {
     const SharedOptions shared = read_shared_options(listed[g]);
@@ -57,6 +62,9 @@ void Reader::read(nb::handle work) {
 }
 
 void Reader::release() {
+  if (!repairs.empty()) {
+    known_scales_.clear();  // The step was given up, perhaps before these repairs were made.
+  }
   viewer.release();
   groups.clear();
   parameters.clear();
@@ -95,9 +103,15 @@ void Reader::add_group(const Rule& kind, nb::handle group, const SharedOptions& 
       read_for = parameter.weight.device;
       form = form_of(groups.emplace_back(read_group(kind, group, *read_for, viewer)).rule);
     }
-    if (!view_state(param, layout_of(groups.back().rule, form, {parameter.weight.dtype, parameter.quantized}),
-                    parameter)) {
+    const Layout& layout = layout_of(groups.back().rule, form, {parameter.weight.dtype, parameter.quantized});
+    std::uintptr_t scales = 0;
+    std::uintptr_t& known = known_scales_[parameter.id];
+    if (!view_state(param, layout, parameter, scales)) {
       repairs.append(nb::make_tuple(Repair::state, group, param));
+      known = just_repaired;
+    } else if (const std::uintptr_t before = std::exchange(known, scales);
+               scales != 0 && scales != before && before != just_repaired) {
+      repairs.append(nb::make_tuple(Repair::blocks, group, param));
     }
     parameter.group = static_cast<int>(groups.size() - 1);
     parameters.back() = parameter;
@@ -153,8 +167,9 @@ Reader::Served Reader::view_tensors(nb::handle group, nb::handle param, nb::hand
   return Served::yes;
 }
 
-/// False if any of the state is missing or in another form.
-bool Reader::view_state(nb::handle param, const Layout& layout, Parameter& parameter) {
+/// False if any of the state is missing or in another form. Mixes the addresses of any scales into `scales`.
+bool Reader::view_state(nb::handle param, const Layout& layout, Parameter& parameter,
+                        std::uintptr_t& scales) {
   if (layout.keys.empty()) {
     return true;
   }
@@ -168,8 +183,12 @@ bool Reader::view_state(nb::handle param, const Layout& layout, Parameter& param
     const std::optional<Viewed> found = tensor.is_valid() ? viewer.try_view(tensor) : std::nullopt;
     if (!found || found->view.dtype != slot.dtype() || found->view.device != parameter.weight.device ||
         found->view.size != slot.size_beside(parameter.weight) ||
+        (slot.role == Slot::Role::remainder && !same_shape(found->view, parameter.weight)) ||
         (plain.is_valid() && find(entry, plain).is_valid())) {
       return false;
+    }
+    if (slot.role == Slot::Role::scales) {
+      scales ^= reinterpret_cast<std::uintptr_t>(found->view.data);
     }
     slots_.push_back(found->view);
   }
@@ -276,7 +295,7 @@ void Reader::view_averaged_only(std::size_t place) {
   const nb::handle tensor = entry.is_valid() ? find(entry, key_for("remainder")) : nb::handle();
   const std::optional<Viewed> found = tensor.is_valid() ? viewer.try_view(tensor) : std::nullopt;
   if (found && !is_floating(found->view.dtype) && found->view.device == parameter.weight.device &&
-      found->view.size == parameter.weight.size) {
+      same_shape(found->view, parameter.weight)) {
     parameter.slots = {&slots_.emplace_back(found->view), 1};
   }
 }

@@ -5,7 +5,7 @@
 namespace thalweg::python {
 
 /// What Python must supply or put right before a step can be planned. `_core.pyi` documents it.
-enum class Repair : std::uint8_t { version, shard, gradient, state, average };
+enum class Repair : std::uint8_t { version, shard, gradient, state, blocks, average };
 
 /// Reads an optimizer's groups, state and averages into the engine's `Parameter`s. It reads everything on
 /// each step, since PyTorch moves and replaces tensors with no signal. It changes nothing and calls no code
@@ -46,7 +46,7 @@ class Reader {
 
   void add_group(const Rule& kind, nb::handle group, const SharedOptions& shared);
   Served view_tensors(nb::handle group, nb::handle param, nb::handle grad, Parameter& parameter);
-  bool view_state(nb::handle param, const Layout& layout, Parameter& parameter);
+  bool view_state(nb::handle param, const Layout& layout, Parameter& parameter, std::uintptr_t& scales);
   nb::handle entry_of(nb::handle param);
   const Layout& layout_of(const Rule& rule, int form, Storage storage);
   void find_places(const nb::list& averages);
@@ -59,6 +59,9 @@ class Reader {
   std::deque<Layout> layouts_;
   std::vector<TensorView> slots_;  ///< Reserved in full, so that spans into it stay valid.
   std::vector<TensorView> accumulators_;
+  /// For each parameter, a digest of its scales' addresses. Scales that are new may be of an old version.
+  std::vector<std::uintptr_t> known_scales_;
+  static constexpr std::uintptr_t just_repaired = 1;
   std::vector<PyObject*> order_, last_order_;  ///< The optimizer's parameters, then each average's.
   std::vector<std::size_t> places_;            ///< Each average's parameters' indices in `parameters`.
 };

@@ -98,6 +98,7 @@ void bind_stepper(nb::module_& module) {
       .value("shard", Repair::shard)
       .value("gradient", Repair::gradient)
       .value("state", Repair::state)
+      .value("blocks", Repair::blocks)
       .value("average", Repair::average);
   const auto or_none = [](const char* name) { return nb::arg(name).none(); };
   nb::class_<Stepper>(module, "Stepper")

@@ -143,12 +143,14 @@ class Repair(enum.Enum):
     version = 0
     """With a group and None: it has state of another format."""
     shard = 1
-    """With a group and a parameter, as are the next two: `shards` lacks it, or has an old spec."""
+    """With a group and a parameter, as are the next three: `shards` lacks it, or has an old spec."""
     gradient = 2
     """Its gradient is placed otherwise, pending, or lazily negated: put one in `gradients`."""
     state = 3
     """Its state is missing, or not as `slots` lists it."""
-    average = 4
+    blocks = 4
+    """Its 8-bit state has been replaced, perhaps by blocks of an old version."""
+    average = 5
     """With an average and an index: that accumulator does not suit its parameter."""
 
 class ParameterError(ValueError):

@@ -7,6 +7,8 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <fstream>
 #include <numeric>
 #include <optional>
 #include <tuple>
@@ -30,8 +32,18 @@ constexpr std::int64_t least_shared_elements = 32768;
 
 constexpr core::Verdict plain_verdict;
 
+/// Linux keeps a flag for a process that has forked and not run a new program since.
+bool was_forked_before_loading() noexcept {
+  constexpr unsigned forked_without_exec = 0x40;
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line, '\0');
+  unsigned flags = 0;
+  std::sscanf(line.c_str() + (line.rfind(')') + 1), " %*c %*d %*d %*d %*d %*d %u", &flags);
+  return (flags & forked_without_exec) != 0;
+}
+
 /// OpenMP's threads do not survive a fork, and a child that asks for them waits for ever.
-bool is_forked_child = false;
+bool is_forked_child = was_forked_before_loading();
 [[maybe_unused]] const int watches_forks = pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 
 Range part_of(std::int64_t total, std::int64_t chunk, std::int64_t length) {

@@ -109,6 +109,19 @@ def test_grad_scaler_with_no_gradients():
     assert optimizer.skipped_steps == 0
 
 
+def test_a_step_that_raises_leaves_no_scale_behind():
+    weights = parameter([0.0])
+    optimizer = optim.SGD([weights], lr=1, fused=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    scaler.scale(weights.sum()).backward()
+    optimizer.param_groups[0]["momentum"] = -1
+    with pytest.raises(ValueError, match="momentum"):
+        scaler.step(optimizer)
+    optimizer.param_groups[0]["momentum"] = 0
+    scaler.step(optimizer)
+    assert weights.item() == -1
+
+
 def test_a_gradient_that_stays_infinite_is_named_after_100_steps(device):
     params = [(name, parameter([1.0], device)) for name in ("good", "bad")]
     optimizer = optim.Adam(params, max_grad_norm=1.0)

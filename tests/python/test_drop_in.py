@@ -254,9 +254,11 @@ def test_a_decay_that_runs_past_zero_steps_and_loads_as_in_pytorch(form):
 
 
 FORKS = """
-import os, signal, torch, thalweg
+import os, signal, sys, torch
 
 def train():
+    import thalweg
+
     params = [torch.nn.Parameter(torch.zeros(128, 128)) for _ in range(4)]
     for param in params:
         param.grad = torch.ones(128, 128)
@@ -264,7 +266,7 @@ def train():
     return params[3][127, 127].item() == -1
 
 torch.set_num_threads(2)
-assert train()
+assert train() if sys.argv[1] == "before" else torch.ones(1 << 20).exp().sum() > 0
 if os.fork() == 0:
     signal.alarm(60)
     os._exit(0 if train() else 1)
@@ -272,8 +274,9 @@ assert os.wait()[1] == 0
 """
 
 
-def test_a_forked_child_steps_after_its_parent_has_used_threads():
-    subprocess.run([sys.executable, "-c", FORKS], check=True)
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_a_forked_child_steps_after_its_parent_has_used_threads(imported):
+    subprocess.run([sys.executable, "-c", FORKS, imported], check=True)
 
 
 def test_no_modules_import_each_other():

@@ -265,10 +265,11 @@ def test_state_assigned_under_pytorchs_key_replaces_the_codes(name, key, options
 
 
 @pytest.mark.parametrize("bits", [32, 8])
-def test_a_parameter_may_be_pruned_with_its_moments(bits):
+@pytest.mark.parametrize("shape", [(30, 150), (60, 100)])
+def test_a_parameter_may_be_pruned_or_reshaped_with_its_moments(bits, shape):
     old = parameter(torch.randn(SHAPE), dtype=torch.bfloat16)
     optimizer = trained(optim.Adam([old], lr=0.1, state_bits=bits), 1, seed=0)
-    new = optimizer.param_groups[0]["params"][0] = parameter(torch.zeros(30, 150), dtype=torch.bfloat16)
+    new = optimizer.param_groups[0]["params"][0] = parameter(torch.zeros(shape), dtype=torch.bfloat16)
     optimizer.state[new] = optimizer.state.pop(old) | {
         key: torch.zeros_like(new) for key in ("exp_avg", "exp_avg_sq")
     }
@@ -289,6 +290,13 @@ def test_pytorch_steps_bfloat16_weights_from_our_state_with_no_cast(form, bits):
         stock.load_state_dict(ours.stock_state_dict())
     theirs, mine = (weights_of(trained(optimizer, 1, seed=1)).float() for optimizer in (stock, ours))
     assert (theirs - mine).norm() < 0.05 * mine.norm()
+
+
+def test_a_users_own_integer_state_is_exported_as_it_is():
+    weights = parameter(torch.randn(SHAPE), dtype=torch.bfloat16)
+    optimizer = trained(optim.Adam([weights]), 1, seed=0)
+    optimizer.state[weights]["seen"] = torch.tensor([1001])
+    assert_identical(optimizer.stock_state_dict()["state"][0]["seen"], torch.tensor([1001]))
 
 
 def fixture(version):
@@ -341,7 +349,8 @@ def test_each_format_still_opens(version, values):
         )
 
 
-def test_format_1_is_migrated_once_when_it_bypasses_loading():
+@pytest.mark.parametrize("group_says", [1, 2])
+def test_format_1_is_migrated_once_when_it_bypasses_loading(group_says):
     """As from a pickle, or under ZeRO, which also copies its groups over ours on each step."""
     results = []
     for directly in (False, True):
@@ -349,10 +358,13 @@ def test_format_1_is_migrated_once_when_it_bypasses_loading():
         params = [parameter(weights) for weights in file["weights"]]
         optimizer = optim.AdamW([{"params": [param]} for param in params])
         optimizer.load_state_dict(file["state_dict"])
-        if directly:
+        step(optimizer, *file["grads"])
+        if not directly:
+            optimizer.load_state_dict(file["state_dict"])
+        else:
             optimizer.state.update(zip(params, file["state_dict"]["state"].values(), strict=True))
         for _ in range(2):
-            optimizer.param_groups[0]["thalweg_format"] = 1 if directly else 2
+            optimizer.param_groups[0]["thalweg_format"] = group_says if directly else 2
             step(optimizer, *file["grads"])
         results.append(snapshot(optimizer))
     assert_identical(*results)

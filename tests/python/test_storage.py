@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from examples.precision import bytes_per_parameter
+from examples.fashion_precision import bytes_per_parameter
 from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
 from thalweg import optim
 

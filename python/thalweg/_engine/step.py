@@ -31,6 +31,7 @@ class Stepped(Protocol):
 
     def _conform(self, group: Group, param: Tensor) -> None: ...
     def _migrate(self, group: Group) -> None: ...
+    def _migrate_blocks(self, param: Tensor) -> None: ...
     def _hand_over(self, pairs: list[tuple[Group, Tensor]]) -> None: ...
 
 
@@ -63,6 +64,8 @@ class Work:
                 self.gradients[id(subject)] = shards.local_grad(subject).resolve_conj().resolve_neg()
             case _core.Repair.state:
                 self.optimizer._conform(owner, subject)
+            case _core.Repair.blocks if not (subject.is_cuda and torch.cuda.is_current_stream_capturing()):
+                self.optimizer._migrate_blocks(subject)
 
 
 class Driver:

@@ -120,19 +120,24 @@ class Optimizer(WithRule):
     def _update(self) -> None:
         averages = [follower._before_step() for follower in self._followers]
         found_inf = getattr(self, "found_inf", None)
-        self._driver.run(
-            Work(
-                describe=self._describe,
-                state=self.state,
-                averages=[average for average in averages if average is not None],
-                optimizer=self,
-                rule=self._rule,
-                groups=self.param_groups,
-                shards=self._shards,
-                grad_scale=getattr(self, "grad_scale", None),
-                found_inf=found_inf if found_inf is None else torch.as_tensor(found_inf),
-            )
+        work = Work(
+            describe=self._describe,
+            state=self.state,
+            averages=[average for average in averages if average is not None],
+            optimizer=self,
+            rule=self._rule,
+            groups=self.param_groups,
+            shards=self._shards,
+            grad_scale=getattr(self, "grad_scale", None),
+            found_inf=found_inf if found_inf is None else torch.as_tensor(found_inf),
         )
+        try:
+            self._driver.run(work)
+        except BaseException:
+            # GradScaler removes these only after a step that returns, and would multiply a stale scale in.
+            for name in ("grad_scale", "found_inf"):
+                vars(self).pop(name, None)
+            raise
 
     def _hand_over(self, pairs: list[tuple[Group, Tensor]]) -> None:
         hand_over(self, pairs)

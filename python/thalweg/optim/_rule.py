@@ -38,7 +38,8 @@ class WithRule(torch.optim.Optimizer):
         """Return the state as the stock class holds it: decoded, and in the parameter's dtype or this one."""
         result = state.decoded(param, state.as_edited(param, entry))
         for key, value in result.items():
-            if isinstance(value, Tensor) and key not in ("step", "mu_product"):
+            inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+            if inexact and key not in ("step", "mu_product"):
                 result[key] = value.to(param.dtype if dtype is None or param.is_complex() else dtype)
         return result
 
@@ -59,10 +60,13 @@ class WithRule(torch.optim.Optimizer):
         """For state that did not come through `load_state_dict`: from a pickle, or through ZeRO."""
         check_format(group)
         for param in group["params"]:
-            if entry := self.state.get(param):
-                with self._blaming(param):
-                    self.state[param] = state.migrated(param, state.as_edited(param, entry))
+            self._migrate_blocks(param)
         group["thalweg_format"] = self.defaults["thalweg_format"] = _core.FORMAT
+
+    def _migrate_blocks(self, param: Tensor) -> None:
+        if entry := self.state.get(param):
+            with self._blaming(param):
+                self.state[param] = state.migrated(param, state.as_edited(param, entry))
 
     def _describe(self, param: Tensor) -> str:
         for number, group in enumerate(self.param_groups):
