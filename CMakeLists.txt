@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.25)
 project(thalweg VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "First-order optimizers, weight averaging and loss planes")
 
-set(THALWEG_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (if nvcc is found), ON or OFF")
 option(THALWEG_PYTHON "Build the Python extension" OFF)
 option(THALWEG_TESTS "Build the C++ tests" OFF)
 option(THALWEG_EXAMPLES "Build the C++ examples" OFF)
@@ -27,17 +26,20 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 # and change no result.
 function(thalweg_internal target)
   target_include_directories(${target} PRIVATE ${thalweg_SOURCE_DIR}/include ${thalweg_SOURCE_DIR}/src)
-  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+  target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${THALWEG_WERROR})
 endfunction()
 
-# All but the CUDA runtime, for which the tests have a stand-in.
-file(GLOB thalweg_sources CONFIGURE_DEPENDS src/engine/*.cpp src/geometry/*.cpp src/plan/*.cpp src/standalone/*.cpp)
-add_library(thalweg_portable OBJECT ${thalweg_sources} src/cpu/backend.cpp src/cpu/dispatch.cpp)
-thalweg_internal(thalweg_portable)
-target_compile_definitions(thalweg_portable PRIVATE THALWEG_VERSION="${PROJECT_VERSION}")
-target_link_libraries(thalweg_portable PRIVATE OpenMP::OpenMP_CXX)
-set(thalweg_objects $<TARGET_OBJECTS:thalweg_portable>)
+# The GPU's kernels are compiled at run time, from the text of these headers.
+file(GLOB thalweg_kernel_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+     include/thalweg/rules/*.hpp src/cuda/device/*.hpp src/formats/*.hpp src/kernels/*.hpp)
+foreach(name format inline rule sampling scalar)
+  list(APPEND thalweg_kernel_headers include/thalweg/${name}.hpp)
+endforeach()
+list(APPEND thalweg_kernel_headers src/cuda/arguments.hpp)
+add_custom_command(OUTPUT embedded_headers.cpp DEPENDS cmake/embed.cmake ${thalweg_kernel_headers} VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} "-DHEADERS=${thalweg_kernel_headers}"
+          -DOUTPUT=embedded_headers.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
 
 # The loops are always optimised: without inlining, shared templates would be emitted with wide instructions.
 macro(thalweg_instruction_set name)
@@ -49,21 +51,25 @@ macro(thalweg_instruction_set name)
   target_compile_options(thalweg_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-unswitch-loops>)
   list(APPEND thalweg_objects $<TARGET_OBJECTS:thalweg_${name}>)
 endmacro()
+set(thalweg_objects "")
 thalweg_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   thalweg_instruction_set(avx2 -mavx2 -mf16c)
   thalweg_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()
 
-add_library(thalweg STATIC ${thalweg_objects})
+file(GLOB thalweg_sources CONFIGURE_DEPENDS
+     src/cuda/*.cpp src/engine/*.cpp src/geometry/*.cpp src/plan/*.cpp src/standalone/*.cpp)
+add_library(thalweg STATIC ${thalweg_objects} ${thalweg_sources} src/cpu/backend.cpp src/cpu/dispatch.cpp
+            ${PROJECT_BINARY_DIR}/embedded_headers.cpp)
 add_library(thalweg::thalweg ALIAS thalweg)
 thalweg_internal(thalweg)
 target_compile_features(thalweg PUBLIC cxx_std_20)
 # The rules' headers use std::array in device code, which nvcc otherwise warns of in a user's .cu file.
 target_compile_options(thalweg INTERFACE $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:--expt-relaxed-constexpr>)
 target_include_directories(thalweg INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(thalweg PRIVATE OpenMP::OpenMP_CXX)
-include(cmake/cuda.cmake)
+target_compile_definitions(thalweg PRIVATE THALWEG_VERSION="${PROJECT_VERSION}")
+target_link_libraries(thalweg PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 if(THALWEG_PYTHON)
   add_subdirectory(python/bindings)
@@ -74,6 +80,7 @@ if(THALWEG_TESTS OR THALWEG_EXAMPLES)
   enable_testing()
 endif()
 if(THALWEG_TESTS)
+  add_subdirectory(tests/stand_in)
   add_subdirectory(tests/cpp)
 endif()
 if(THALWEG_FUZZ)

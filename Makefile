@@ -4,7 +4,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python/bindings -type f)
-CPP_FILES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.hpp' '*.cu' '*.cuh')
+CPP_FILES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.hpp')
 CONFIGURE = .venv/bin/cmake -S . -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_FLAGS)
 
 .PHONY: demo test test-cpp test-python sanitize lint format bench wheel clean
@@ -21,10 +21,12 @@ test-cpp: .venv/tools.stamp
 	.venv/bin/ctest --test-dir build/cpp --output-on-failure
 
 test-python: .venv/test.stamp
+	$(CONFIGURE) -B build/cpp -DTHALWEG_TESTS=ON
+	.venv/bin/cmake --build build/cpp -t thalweg_stand_in
 	.venv/bin/python -m pytest
 
 sanitize: .venv/tools.stamp
-	$(CONFIGURE) -B build/sanitize -DTHALWEG_TESTS=ON -DTHALWEG_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
+	$(CONFIGURE) -B build/sanitize -DTHALWEG_TESTS=ON -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	.venv/bin/cmake --build build/sanitize -t thalweg_tests
 	build/sanitize/tests/cpp/thalweg_tests --gtest_brief=1
@@ -47,10 +49,8 @@ bench: .venv/demo.stamp
 	.venv/bin/cmake --build build/cpp -t thalweg_limit
 	.venv/bin/python -m benchmarks $(BENCH)
 
-# A wheel in dist/ that carries the CUDA kernels. It needs nvcc to build, and not to run.
 wheel: .venv/tools.stamp
-	.venv/bin/pip wheel . --no-deps --no-build-isolation -w dist -C build-dir=build/wheel \
-	  -C cmake.define.THALWEG_CUDA=ON -C "cmake.define.CMAKE_CUDA_ARCHITECTURES=80-real;90"
+	.venv/bin/pip wheel . --no-deps --no-build-isolation -w dist -C build-dir=build/wheel
 
 clean:
 	rm -rf .venv build dist out

@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument("--rules", nargs="+", choices=steps.RULES, default=list(steps.RULES))
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--in-a-row", type=int, default=1, help="steps to time between waits for the GPU")
+    parser.add_argument("--compiled", action="store_true", help="on a GPU, also time torch.compile's steps")
     arguments = parser.parse_args()
     usual = ["lora", "resnet50", "gpt2"] if arguments.device == "cpu" else ["lora", "gpt2", "gpt2-large"]
     quick = arguments.device == "cpu" and not (arguments.only or arguments.all)
@@ -45,7 +46,14 @@ def main() -> None:
     for name in QUICK if quick else arguments.only or SECTIONS:
         shapes = arguments.shapes or (QUICK[name] if quick else usual)
         SECTIONS[name](
-            steps.Bench(arguments.device, shapes, arguments.rules, arguments.rounds, arguments.in_a_row)
+            steps.Bench(
+                arguments.device,
+                shapes,
+                arguments.rules,
+                arguments.rounds,
+                arguments.in_a_row,
+                arguments.compiled,
+            )
         )
 
 

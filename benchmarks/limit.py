@@ -37,7 +37,7 @@ def limit(jobs: Sequence[Sequence[Tensor]]) -> Callable[[], None]:
 
     def on_gpu() -> None:
         pointers = wide(table.data_ptr()), wide(owners.data_ptr())
-        if status := _library().limit_cuda(*pointers, wide(len(owners)), wide(chunk_size), 0):
-            raise RuntimeError(f"the limit's launch failed with CUDA error {status}")
+        if _library().limit_cuda(*pointers, wide(len(owners)), wide(chunk_size), 0):
+            raise RuntimeError("the limit's launch failed")
 
     return on_gpu if device.type == "cuda" else on_cpu

@@ -42,6 +42,7 @@ class Bench:
     rules: Sequence[str]
     rounds: int
     in_a_row: int = 1
+    compiled: bool = False
 
     def model(self, shape: str, dtype: torch.dtype = torch.float32, *, channels_last: bool = False) -> Model:
         return Model(SHAPES[shape], self.device, dtype, channels_last=channels_last)
@@ -139,7 +140,7 @@ def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> R
             theirs["fused"] = stock(fused=True)
         if bench.device == "cpu":
             theirs["other"] = stock()
-        elif not groups:
+        elif bench.compiled and not groups:
             torch.compiler.reset()  # All optimizers share one wrapper, which Dynamo compiles only 8 times.
             theirs["other"] = torch.compile(stock(foreach=True))
     steps = {"ours": ours.step, "limit": limit(_arrays(model, ours))} | theirs

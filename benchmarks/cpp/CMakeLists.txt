@@ -1,12 +1,12 @@
 # The limit, which benchmarks/limit.py loads. It is built for this very processor.
-add_library(thalweg_limit MODULE limit.cpp)
+add_library(thalweg_limit MODULE limit.cpp limit_cuda.cpp)
 thalweg_internal(thalweg_limit)
-target_compile_options(thalweg_limit PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O3;-march=native>")
-target_link_libraries(thalweg_limit PRIVATE OpenMP::OpenMP_CXX)
-if(thalweg_has_cuda)
-  target_sources(thalweg_limit PRIVATE limit.cu)
-  set_target_properties(thalweg_limit PROPERTIES CUDA_STANDARD 17)
-endif()
+target_compile_options(thalweg_limit PRIVATE -O3 -march=native)
+target_link_libraries(thalweg_limit PRIVATE thalweg::thalweg OpenMP::OpenMP_CXX)
+
+add_executable(thalweg_compile compile.cpp)
+thalweg_internal(thalweg_compile)
+target_link_libraries(thalweg_compile PRIVATE thalweg::thalweg)
 
 find_package(benchmark QUIET)
 if(NOT benchmark_FOUND)

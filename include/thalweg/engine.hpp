@@ -9,6 +9,7 @@
 
 #include "thalweg/error.hpp"
 #include "thalweg/rule.hpp"
+#include "thalweg/sampling.hpp"
 #include "thalweg/slot.hpp"
 #include "thalweg/tensor.hpp"
 
@@ -19,6 +20,8 @@ struct Execution {
   int threads = 0;  ///< On the CPU; 0 takes OpenMP's setting. The count never changes a result.
   /// Gives the cudaStream_t to use on a CUDA device. Empty: the default stream.
   std::function<void*(int device)> stream{};
+  /// Gives the engine's scratch memory on a CUDA device, aligned to 16 bytes. Empty: the driver's allocator.
+  std::function<std::shared_ptr<void>(int device, std::size_t bytes)> allocate{};
 };
 
 /// A rule, and any options of it that live on the parameters' CUDA device. Those are read there each time
@@ -47,22 +50,9 @@ struct Parameter {
   int norm_part = 0;               ///< The entry of `Control::norm_parts` that it adds to; negative for none.
 };
 
-/// When and how a step adds a sample to one average.
-struct Sampling {
-  std::optional<double> decay{};  ///< In [0, 1], for an EMA. Without it all samples weigh the same.
-  std::int64_t start = 0;         ///< Step i is sampled if i > start ...
-  std::int64_t every = 1;         ///< ... and i − start is a multiple of this ...
-  bool due = true;                ///< ... and this is set.
-  bool forced = false;            ///< Take a sample whatever the count, and count no step.
-  double* counts = nullptr;       ///< Steps seen, then samples taken. A skipped step changes neither.
-};
-
-/// Throws std::invalid_argument if `decay`, `start` or `every` is out of range.
-void validate(const Sampling& sampling);
-
 /// What applies to a step as a whole. All its pointers are to memory on `device`.
 struct Control {
-  static constexpr std::size_t max_averages = 16;
+  static constexpr std::size_t max_averages = thalweg::max_averages;
 
   Device device{};
   /// Scale gradients by min(1, this / (norm + 1e-6)), and skip a step whose norm is not finite.

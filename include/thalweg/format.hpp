@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "thalweg/tensor.hpp"
+#include "thalweg/scalar.hpp"
 
 namespace thalweg {
 
@@ -54,19 +54,5 @@ struct Blocks {
   std::int64_t row_length = 0;
   std::int64_t per_row = 0;
 };
-
-[[nodiscard]] Blocks blocks_of(const TensorView& tensor);
-
-/// A state or a remainder in some format. All-zero values and scales hold zero in every format.
-struct Encoded {
-  Format format;
-  TensorView values;
-  TensorView scales{};  ///< For a blocked format: rows × blocks per row, with no gaps.
-};
-
-/// Copies state from one format to another, on the CPU, rounding to nearest. The two must not overlap. A
-/// remainder converts only to a remainder. The source may also hold the 8-bit blocks of version 1, which a
-/// step cannot read.
-void recode(const Encoded& from, const Encoded& to);
 
 }  // namespace thalweg

@@ -17,10 +17,23 @@ namespace thalweg {
 [[nodiscard]] std::string instruction_set();
 void set_instruction_set(std::string_view name);
 
-/// The GPU architectures that this build has kernels for; empty if it was built without CUDA.
-[[nodiscard]] std::string cuda_architectures();
+/// What was found of CUDA, in words. A part that is missing is "none: " and the reason.
+struct CudaInfo {
+  struct Gpu {
+    std::string name;
+    int capability;  ///< 90 for compute capability 9.0.
+    std::string
+        problem;  ///< Why no kernel can be compiled for it, and what to install. Empty if all is well.
+  };
 
-/// The CUDA devices that this build can use: 0 without CUDA or without a driver.
+  std::string nvrtc;
+  std::string driver;
+  std::vector<Gpu> devices;
+};
+
+[[nodiscard]] CudaInfo cuda_info();
+
+/// How many CUDA devices, from the first, can take a step. `cuda_info` says why that is 0.
 [[nodiscard]] int cuda_device_count();
 
 }  // namespace thalweg

@@ -8,6 +8,7 @@
 
 #include "thalweg/format.hpp"
 #include "thalweg/rule.hpp"
+#include "thalweg/tensor.hpp"
 
 namespace thalweg {
 
@@ -68,5 +69,19 @@ struct Slot {
   }
   return storage.quantized ? Format::remainder8 : Format::remainder16;
 }
+
+[[nodiscard]] Blocks blocks_of(const TensorView& tensor);
+
+/// A state or a remainder in some format. All-zero values and scales hold zero in every format.
+struct Encoded {
+  Format format;
+  TensorView values;
+  TensorView scales{};  ///< For a blocked format: rows × blocks per row, with no gaps.
+};
+
+/// Copies state from one format to another, on the CPU, rounding to nearest. The two must not overlap. A
+/// remainder converts only to a remainder. The source may also hold the 8-bit blocks of version 1, which a
+/// step cannot read.
+void recode(const Encoded& from, const Encoded& to);
 
 }  // namespace thalweg

@@ -8,7 +8,6 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
 thalweg_internal(_core)
 target_link_libraries(_core PRIVATE thalweg)
 if(LINUX)
-  # Keeps the static CUDA runtime private, apart from the one that PyTorch loads.
-  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)  # Exports nothing of the engine.
 endif()
 install(TARGETS _core LIBRARY DESTINATION thalweg)

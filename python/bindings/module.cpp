@@ -58,8 +58,14 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   m.def("instruction_set", &instruction_set);
   m.def("instruction_sets", &instruction_sets);
   m.def("set_instruction_set", &set_instruction_set);
-  m.def("cuda_architectures", &cuda_architectures);
-  m.def("cuda_device_count", &cuda_device_count);
+  m.def("cuda_info", [] {
+    const CudaInfo info = cuda_info();
+    nb::list devices;
+    for (const CudaInfo::Gpu& gpu : info.devices) {
+      devices.append(nb::make_tuple(gpu.name, gpu.capability, gpu.problem));
+    }
+    return nb::make_tuple(info.nvrtc, info.driver, devices);
+  });
 
   m.def(
       "check_sampling",

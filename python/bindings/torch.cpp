@@ -84,6 +84,27 @@ void* address_of(nb::handle tensor, const nb::dlpack::dltensor& found) {
   return freed ? nullptr : static_cast<char*>(found.data) + found.byte_offset;
 }
 
+void* current_stream(int device) {
+  const nb::gil_scoped_acquire gil;
+  void* stream = nullptr;
+  if (torch().table->current_stream(nb::device::cuda::value, device, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+std::shared_ptr<void> allocate(int device, std::size_t bytes) {
+  const nb::gil_scoped_acquire gil;
+  const nb::object module = nb::module_::import_("torch");
+  nb::object tensor = module.attr("empty")(bytes, nb::arg("dtype") = module.attr("uint8"),
+                                           nb::arg("device") = module.attr("device")("cuda", device));
+  void* data = Viewer().view(tensor, "scratch memory").data;
+  return {data, [owner = tensor.release()](void* /*data*/) {
+            const nb::gil_scoped_acquire gil_again;
+            owner.dec_ref();
+          }};
+}
+
 }  // namespace
 
 nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
@@ -105,16 +126,7 @@ nb::handle find(nb::handle dict, nb::handle key) {
   return value;
 }
 
-Execution torch_execution() {
-  return {nb::cast<int>(torch().get_num_threads()), [](int device) {
-            const nb::gil_scoped_acquire gil;
-            void* stream = nullptr;
-            if (torch().table->current_stream(nb::device::cuda::value, device, &stream) != 0) {
-              throw nb::python_error();
-            }
-            return stream;
-          }};
-}
+Execution torch_execution() { return {nb::cast<int>(torch().get_num_threads()), current_stream, allocate}; }
 
 Kind kind_of_type(nb::handle type) {
   const nb::handle tensor = torch().tensor;

@@ -24,7 +24,7 @@ namespace nb = nanobind;
 /// dict[key], or a null handle.
 [[nodiscard]] nb::handle find(nb::handle dict, nb::handle key);
 
-/// PyTorch's thread count and current CUDA streams.
+/// PyTorch's thread count, current CUDA streams and CUDA allocator.
 [[nodiscard]] Execution torch_execution();
 
 /// What sort of object a tensor is.

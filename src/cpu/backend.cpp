@@ -191,7 +191,7 @@ class CpuBackend final : public core::Backend {
     for_each_chunk<FlushSubnormals>(starts_[end] - starts_[first], elements_, threads_, [&](std::int64_t i) {
       const std::int64_t chunk = starts_[first] + i;
       const std::size_t j =
-          first + core::owner_of(&starts_[first], static_cast<std::int64_t>(end - first), chunk);
+          std::upper_bound(starts_.data() + first, starts_.data() + end, chunk) - starts_.data() - 1;
       work(j, chunk - starts_[j]);
     });
   }

@@ -95,7 +95,7 @@ struct Run {
   const void* grad_ahead;
   bool wide_grad;  ///< The gradient is in the working dtype, and not the weight's.
   int sample_count;
-  std::array<Sample, Control::max_averages> samples;
+  std::array<Sample, max_averages> samples;
 };
 
 /// float32 or float64 weights, and their gradients.

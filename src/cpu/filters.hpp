@@ -21,7 +21,7 @@ struct Transposer {
   /// Half `A` of one vector with half `B` of another.
   template <int A, int B>
   static constexpr int zipping(int i) {
-    return i % 2 * lanes + i / n * n + (i % 2 == 0 ? A : B) * n / 2 + i % n / 2;
+    return i % 2 * lanes + i / n * n + (A + i % 2 * (B - A)) * n / 2 + i % n / 2;
   }
   /// The even or odd elements of one vector, and then those of another.
   template <int A, int B>

@@ -126,11 +126,12 @@ struct Lanes {
 #endif
   }
 
-  THALWEG_INLINE static Halves unless_zero(Halves code, Halves x) {
+  THALWEG_INLINE static Halves raised_unless_zero(Halves x, int amount) {
+    const Halves sum = x + static_cast<std::uint16_t>(amount);
 #if THALWEG_VECTOR_BYTES == 32
-    return Halves(_mm256_sign_epi16(Raw(x), Raw(code)));
+    return Halves(_mm256_sign_epi16(Raw(sum), Raw(x)));
 #else
-    return code == 0 ? Halves{} : x;
+    return x == 0 ? Halves{} : sum;
 #endif
   }
 

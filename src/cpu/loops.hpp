@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/job.hpp"
+#include "thalweg/engine.hpp"
 
 namespace thalweg::cpu {
 

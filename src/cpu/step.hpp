@@ -73,7 +73,7 @@ class Runner {
     std::int64_t element, column, block;
   };
 
-  static constexpr std::size_t max_streams = 3 + max_states + Control::max_averages;
+  static constexpr std::size_t max_streams = 3 + max_states + max_averages;
   static constexpr std::int64_t scratch_bytes = 48 << 10;
   static_assert(scratch_bytes >= max_streams * block_size * sizeof(double));
 

@@ -2,10 +2,8 @@
 
 #include "plan/backend.hpp"
 
-#include <algorithm>
-#include <cstring>
-
-#include "cuda/launch.hpp"
+#include "cuda/table.hpp"
+#include "cuda/variant.hpp"
 
 namespace thalweg {
 namespace cuda {
@@ -14,229 +12,212 @@ namespace {
 using core::divide_up;
 using core::Job;
 
-/// Device memory that only grows. Outgrown pieces are kept, since a captured graph may still use them;
-/// doubling keeps their total below the size of the last.
-class Arena {
- public:
-  explicit Arena(int device) : device_(device) {}
+static_assert(GramArguments::columns == gram_columns);
 
-  template <class T>
-  T* reserve(std::size_t count) {
-    if (const std::size_t bytes = count * sizeof(T); pieces_.empty() || bytes > bytes_) {
-      const std::size_t grown = std::max({bytes, 2 * bytes_, std::size_t{4096}});
-      pieces_.push_back(allocate(device_, grown));
-      bytes_ = grown;
-    }
-    return static_cast<T*>(pieces_.back().get());
-  }
-
- private:
-  int device_;
-  std::size_t bytes_ = 0;
-  std::vector<Memory> pieces_;
-};
-
-/// Arrays that travel to the device together.
-class Table {
- public:
-  /// Where an array will lie.
-  template <class T>
-  struct Section {
-    std::size_t packet = 0;
-  };
-
-  explicit Table(int device) : arena_(device) {}
-
-  void clear() { packets_.clear(); }
-
-  template <class T>
-  Section<T> add(std::span<const T> items) {
-    static_assert(std::is_trivially_copyable_v<T>);
-    const std::size_t start = packets_.size();
-    packets_.resize(start + (items.size_bytes() + sizeof(Packet<4>) - 1) / sizeof(Packet<4>));
-    if (!items.empty()) {
-      std::memcpy(&packets_[start], items.data(), items.size_bytes());
-    }
-    return {start};
-  }
-
-  void upload(const Queue& queue) {
-    on_device_ = arena_.reserve<Packet<4>>(packets_.size());
-    for (std::size_t done = 0; done < packets_.size();) {
-      done += packets_.size() - done <= SmallUpload::capacity ? upload_piece<SmallUpload>(queue, done)
-                                                              : upload_piece<LargeUpload>(queue, done);
-    }
-  }
-
-  template <class T>
-  const T* operator[](Section<T> section) const {
-    return reinterpret_cast<const T*>(on_device_ + section.packet);
-  }
-
- private:
-  template <class Kernel>
-  std::size_t upload_piece(const Queue& queue, std::size_t first) {
-    const std::size_t count = std::min<std::size_t>(Kernel::capacity, packets_.size() - first);
-    Kernel kernel{on_device_ + first, static_cast<int>(count), {}};
-    std::copy_n(&packets_[first], count, kernel.packets.begin());
-    launch(queue, divide_up(kernel.count, threads_per_block), &kernel);
-    return count;
-  }
-
-  Arena arena_;
-  std::vector<Packet<4>> packets_;
-  Packet<4>* on_device_ = nullptr;
-};
-
-/// The kernels that are launched over jobs. Each has its own count of chunks for each job.
-enum Launch : std::uint8_t { plain, mixed, wide, norm, launch_kinds };
-
-Launch pass_for(const Job& job, const core::Batch& batch) {
-  if (job.weight.dtype == DType::float64) {
-    return wide;
-  }
-  const auto is_plain = [](const Operand& o) {
-    return o.dtype == DType::float32 && o.geometry == Operand::flat;
-  };
-  const auto accumulators = std::span(batch.accumulators).subspan(job.first_accumulator, job.accumulators);
-  return is_plain(job.weight) && is_plain(job.grad) &&
-                 std::all_of(job.state.begin(), job.state.end(), is_plain) &&
-                 std::all_of(accumulators.begin(), accumulators.end(),
-                             [&](const core::Accumulator& a) { return is_plain(a.operand); })
-             ? plain
-             : mixed;
+Options options_of(const Group& group) {
+  Options options{{}, group.lr, group.betas};
+  std::visit([&](const auto& rule) { std::memcpy(&options.rule, &rule, sizeof rule); }, group.rule);
+  return options;
 }
 
 class CudaBackend final : public core::Backend {
  public:
-  explicit CudaBackend(int device)
-      : queue_(device, {}),
-        table_(device),
-        constants_(device),
-        partials_(device),
-        verdict_(device),
-        numbers_(device) {}
+  explicit CudaBackend(int device) : launcher_(device) {}
 
-  void begin(const Execution& execution) override { queue_ = Queue(queue_.device, execution); }
+  void begin(const Execution& execution) override { launcher_.begin(execution); }
 
   Scratch scratch(std::size_t count) override {
     if (skipped_in_a_row_ == nullptr) {
-      skipped_in_a_row_ = allocate(queue_.device, sizeof(std::int64_t), Residence::pinned_host);
+      skipped_in_a_row_ = allocate(launcher_.device(), sizeof(std::int64_t), Residence::pinned_host);
       *static_cast<std::int64_t*>(skipped_in_a_row_.get()) = 0;
     }
-    return {verdict_.reserve<core::Verdict>(1), numbers_.reserve<double>(count),
+    return {verdict_.reserve<core::Verdict>(launcher_, 1), numbers_.reserve<double>(launcher_, count),
             static_cast<std::int64_t*>(skipped_in_a_row_.get())};
   }
 
   void load(const core::Batch& batch, std::span<const Group> groups) override {
-    batch_ = &batch;
-    // Each job carries its own copy of its group, so the launches do not depend on the number of groups.
-    job_groups_.clear();
-    for (auto& starts : starts_) {
-      starts.assign(1, 0);
+    jobs_ = batch.jobs;
+    options_.clear();
+    layouts_.clear();
+    kernels_.clear();
+    for (Job& job : jobs_) {
+      const auto accumulators =
+          std::span(batch.accumulators).subspan(job.first_accumulator, job.accumulators);
+      kernels_.push_back(size_of(job) > 0
+                             ? launcher_.expect(choose_variant(job, accumulators, batch.geometry.data()))
+                             : no_kernel);
+      layouts_.push_back(layout_of(job, batch.geometry.data()));
+      // Each job carries its own copy of its group, so the launches do not depend on the number of groups.
+      options_.push_back(job.rule != Job::no_rule ? options_of(groups[job.group]) : Options{});
     }
-    for (const Job& job : batch.jobs) {
-      job_groups_.push_back(job.rule != Job::no_rule ? groups[job.group] : Group{});
-      std::array<std::int64_t, launch_kinds> chunks{};
-      chunks[pass_for(job, batch)] = divide_up(block_count(job), chunk_blocks);
-      chunks[norm] = job.norm_part >= 0 ? divide_up(size_of(job), chunk_elements) : 0;
-      for (std::size_t kind = 0; kind < launch_kinds; ++kind) {
-        starts_[kind].push_back(starts_[kind].back() + chunks[kind]);
-      }
+    launches_.clear();
+    members_.clear();
+    starts_.assign(1, 0);
+    norm_ = list(0, 0, jobs_.size(), [&](std::size_t j) {
+      return jobs_[j].norm_part >= 0 ? divide_up(size_of(jobs_[j]), chunk_elements) : 0;
+    });
+    std::size_t first = 0;
+    for (const std::size_t end : batch.wave_ends) {
+      plan_wave(first, end);
+      first = end;
     }
+
     table_.clear();
-    jobs_ = table_.add<Job>(batch.jobs);
-    groups_ = table_.add<Group>(job_groups_);
-    geometry_ = table_.add<std::int64_t>(batch.geometry);
-    accumulators_ = table_.add<core::Accumulator>(batch.accumulators);
-    for (std::size_t kind = 0; kind < launch_kinds; ++kind) {
-      device_starts_[kind] = table_.add<std::int64_t>(starts_[kind]);
-    }
+    sections_ = {table_.add<Job>(jobs_),
+                 table_.add<Options>(options_),
+                 table_.add<Layout>(layouts_),
+                 table_.add<std::int64_t>(batch.geometry),
+                 table_.add<core::Accumulator>(batch.accumulators),
+                 table_.add<std::int64_t>(members_),
+                 table_.add<std::int64_t>(starts_)};
     // Reserved now, so that running out of memory stops the step before it writes anything.
-    device_constants_ = constants_.reserve<core::Constants>(batch.jobs.size());
-    table_.upload(queue_);
+    device_constants_ = constants_.reserve<core::Constants>(launcher_, jobs_.size());
+    table_.upload(launcher_);
   }
 
   void sum_squares(std::int32_t norm_part, double* out) override {
-    const std::int64_t chunks = starts_[norm].back();
-    auto* partials = partials_.reserve<double>(chunks);
-    run(chunks, SumSquares{list(norm, 0, batch_->jobs.size()), table_[geometry_], norm_part, partials});
+    launcher_.expect(Common::sum);
+    launcher_.expect(Common::decide);
+    const std::int64_t chunks = chunks_of(norm_);
+    auto* partials = partials_.reserve<double>(launcher_, chunks);
+    launcher_.launch(Common::squares, chunks,
+                     SquaresArguments{on_device(norm_), table_[sections_.geometry], norm_part, partials});
     sum(partials, chunks, out);
   }
 
   void sum(const double* numbers, std::size_t count, double* out) override {
-    run(1, Sum{numbers, static_cast<std::int64_t>(count), out, false});
+    launcher_.launch(Common::sum, 1, SumArguments{numbers, static_cast<std::int64_t>(count), out, false});
   }
 
-  void decide(const core::Decision& decision, core::Verdict* out) override { run(1, Decide{decision, out}); }
+  void decide(const core::Decision& decision, core::Verdict* out) override {
+    launcher_.launch(Common::decide, 1, DecideArguments{decision, out});
+  }
 
   void step(const core::Verdict* verdict) override {
-    const core::Tables tables{table_[geometry_], table_[accumulators_], verdict};
-    std::size_t first = 0;
-    for (const std::size_t end : batch_->wave_ends) {
-      // Counts advance in a launch of their own, since all of a job's blocks read them.
-      core::Constants* constants = device_constants_ + first;
-      const auto count = static_cast<std::int64_t>(end - first);
-      run(divide_up(count, threads_per_block),
-          Prologue{table_[jobs_] + first, table_[groups_] + first, constants, count, verdict});
-      const auto chunks = [&](Launch kind) { return starts_[kind][end] - starts_[kind][first]; };
-      run(chunks(plain), PlainPass{list(plain, first, end), constants, tables});
-      run(chunks(mixed), MixedPass{list(mixed, first, end), constants, tables});
-      run(chunks(wide), DoublePass{list(wide, first, end), constants, tables});
-      first = end;
+    const core::Tables tables{table_[sections_.geometry], table_[sections_.accumulators], verdict};
+    for (const Launch& launch : launches_) {
+      if (launch.is_prologue) {
+        const auto count = static_cast<std::int64_t>(launch.end - launch.first);
+        launcher_.launch(
+            launch.kernel, divide_up(count, threads_per_block),
+            PrologueArguments{table_[sections_.jobs] + launch.first, table_[sections_.options] + launch.first,
+                              device_constants_ + launch.first, count, verdict});
+      } else {
+        launcher_.launch(
+            launch.kernel, chunks_of(launch),
+            PassArguments{on_device(launch), table_[sections_.layouts], device_constants_, tables});
+      }
     }
   }
 
   void combine(const core::Bundle& bundle, std::span<const double> coefficients) override {
+    const std::size_t kernel = launcher_.expect(Common::combine);
     table_.clear();
     const auto section = table_.add(coefficients);
     const BundleView view = upload(bundle);
-    run(divide_up(bundle.size, chunk_elements), Combine{view, table_[section]});
+    launcher_.launch(kernel, divide_up(bundle.size, chunk_elements), CombineArguments{view, table_[section]});
   }
 
   void gram(const core::Bundle& bundle, double* sums) override {
+    const std::size_t kernel = launcher_.expect(Common::gram);
+    const std::size_t adder = launcher_.expect(Common::sum);
     table_.clear();
     const BundleView view = upload(bundle);
     const std::int64_t entries = std::int64_t{view.others} * gram_columns;
     const std::int64_t chunks = divide_up(bundle.size, chunk_elements);
-    auto* partials = partials_.reserve<double>(entries * chunks);
-    run(view.others * chunks, Gram{view, partials});
-    run(entries, Sum{partials, chunks, sums, true});
+    auto* partials = partials_.reserve<double>(launcher_, entries * chunks);
+    launcher_.launch(kernel, view.others * chunks, GramArguments{view, partials});
+    launcher_.launch(adder, entries, SumArguments{partials, chunks, sums, true});
   }
 
  private:
-  template <class Kernel>
-  void run(std::int64_t blocks, const Kernel& kernel) {
-    if (blocks > 0) {
-      launch(queue_, blocks, &kernel);
+  static constexpr auto no_kernel = static_cast<std::size_t>(-1);
+
+  /// A prologue over a range of the jobs, or another kernel over a range of `members_`.
+  struct Launch {
+    std::size_t kernel = 0;
+    std::size_t first = 0;
+    std::size_t end = 0;
+    bool is_prologue = false;
+  };
+
+  /// Lists those of a range of jobs that have some chunks.
+  template <class Chunks>
+  Launch list(std::size_t kernel, std::size_t first, std::size_t end, const Chunks& chunks) {
+    const std::size_t before = members_.size();
+    for (std::size_t j = first; j < end; ++j) {
+      if (const std::int64_t count = chunks(j); count > 0) {
+        members_.push_back(static_cast<std::int64_t>(j));
+        starts_.push_back(starts_.back() + count);
+      }
+    }
+    return {kernel, before, members_.size()};
+  }
+
+  /// A prologue for each rule, and then a pass for each variant. Counts advance in a launch of their own,
+  /// since all of a job's thread blocks read them.
+  void plan_wave(std::size_t first, std::size_t end) {
+    const auto is_new = [&, before = launches_.size()](std::size_t kernel) {
+      return std::ranges::count(std::span(launches_).subspan(before), kernel, &Launch::kernel) == 0;
+    };
+    for (std::size_t j = first; j < end; ++j) {
+      if (jobs_[j].rule != Job::no_rule && (j == first || jobs_[j].rule != jobs_[j - 1].rule)) {
+        if (const std::size_t kernel = launcher_.expect(Prologue{jobs_[j].rule}); is_new(kernel)) {
+          launches_.push_back({kernel, j, end, true});
+        }
+      }
+    }
+    for (std::size_t j = first; j < end; ++j) {
+      if (const std::size_t kernel = kernels_[j]; kernel != no_kernel && is_new(kernel)) {
+        launches_.push_back(list(kernel, j, end, [&](std::size_t other) {
+          return kernels_[other] == kernel ? divide_up(block_count(jobs_[other]), chunk_blocks) : 0;
+        }));
+      }
     }
   }
 
-  [[nodiscard]] JobList list(Launch kind, std::size_t first, std::size_t end) const {
-    return {table_[jobs_] + first, table_[device_starts_[kind]] + first,
-            static_cast<std::int64_t>(end - first)};
+  [[nodiscard]] std::int64_t chunks_of(const Launch& launch) const {
+    return starts_[launch.end] - starts_[launch.first];
+  }
+
+  [[nodiscard]] JobList on_device(const Launch& launch) const {
+    JobList list{table_[sections_.jobs], table_[sections_.members] + launch.first,
+                 table_[sections_.starts] + launch.first,
+                 static_cast<std::uint32_t>(launch.end - launch.first), 1};
+    while (std::int64_t{list.stride} * warp_size < list.count) {
+      list.stride *= warp_size;
+    }
+    return list;
   }
 
   BundleView upload(const core::Bundle& bundle) {
-    const auto operands = table_.add<Operand>(bundle.operands);
+    const auto operands = table_.add<core::Operand>(bundle.operands);
     const auto geometry = table_.add<std::int64_t>(bundle.geometry);
-    table_.upload(queue_);
+    table_.upload(launcher_);
     return {table_[operands], table_[geometry], bundle.size, static_cast<int>(bundle.operands.size() - 1)};
   }
 
-  Queue queue_;
+  Launcher launcher_;
   Table table_;
   Arena constants_, partials_, verdict_, numbers_;
-  Memory skipped_in_a_row_{nullptr, nullptr};
+  Memory skipped_in_a_row_;
 
-  const core::Batch* batch_ = nullptr;
-  std::vector<Group> job_groups_;
-  std::array<std::vector<std::int64_t>, launch_kinds> starts_;
-  Table::Section<Job> jobs_;
-  Table::Section<Group> groups_;
-  Table::Section<std::int64_t> geometry_;
-  Table::Section<core::Accumulator> accumulators_;
-  std::array<Table::Section<std::int64_t>, launch_kinds> device_starts_;
+  std::vector<Job> jobs_;
+  std::vector<Options> options_;      ///< For each job.
+  std::vector<Layout> layouts_;       ///< Likewise.
+  std::vector<std::size_t> kernels_;  ///< Likewise.
+  std::vector<std::int64_t> members_;
+  std::vector<std::int64_t> starts_;  ///< Each member's first chunk, and then the end of the last.
+  Launch norm_;
+  std::vector<Launch> launches_;
+  struct Sections {
+    Table::Section<Job> jobs;
+    Table::Section<Options> options;
+    Table::Section<Layout> layouts;
+    Table::Section<std::int64_t> geometry;
+    Table::Section<core::Accumulator> accumulators;
+    Table::Section<std::int64_t> members, starts;
+  } sections_;
   core::Constants* device_constants_ = nullptr;
 };
 

@@ -14,7 +14,7 @@ enum class Residence : std::uint8_t {
   pinned_host,  ///< In the CPU's memory, where kernels reach it over the bus.
 };
 
-using Memory = std::unique_ptr<void, void (*)(void*)>;
+using Memory = std::unique_ptr<void, std::function<void(void*)>>;
 
 /// Allowed while a graph is being captured.
 [[nodiscard]] Memory allocate(int device, std::size_t bytes, Residence residence = Residence::device);

@@ -60,7 +60,7 @@ class Owned {
   [[nodiscard]] Owned on_cpu(const Execution& execution) const;
 
  private:
-  cuda::Memory memory_{nullptr, nullptr};
+  cuda::Memory memory_;
   Borrowed view_;
 };
 

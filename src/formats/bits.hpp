@@ -1,7 +1,8 @@
 #pragma once
 
 // What the storage formats are written with. Each conversion is a template on a type of lanes, L, so that one
-// text serves a GPU thread (`OneLane`) and every vector width (cpu/lanes.hpp).
+// text serves one element (`OneLane`), a GPU thread (cuda/device/lanes.hpp) and every vector width
+// (cpu/lanes.hpp).
 //
 // L has `width` elements. They fill one `Halves` or `Shorts` of 16-bit lanes, and `parts` of `Words`, `Ints`
 // or `Floats` of 32-bit lanes. Conversions stay in 16-bit lanes where they can, since an instruction then
@@ -39,6 +40,12 @@ THALWEG_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
+/// `?:`, which a class cannot overload.
+template <class Condition, class T>
+THALWEG_INLINE T choose(Condition condition, T yes, T no) {
+  return condition ? yes : no;
+}
+
 struct OneLane {
   static constexpr int width = 1;
   static constexpr int parts = 1;
@@ -62,10 +69,13 @@ struct OneLane {
 
   THALWEG_INLINE static Halves halves(int value) { return static_cast<Halves>(value); }
   THALWEG_INLINE static Shorts shorts(int value) { return static_cast<Shorts>(value); }
+  /// No set bit may be shifted out.
   THALWEG_INLINE static Halves shifted_left(Halves x, int bits) { return static_cast<Halves>(x << bits); }
   THALWEG_INLINE static Halves shifted_right(Halves x, int bits) { return static_cast<Halves>(x >> bits); }
-  /// x, or 0 where the code, which is below 2¹⁵, is 0.
-  THALWEG_INLINE static Halves unless_zero(Halves code, Halves x) { return code == 0 ? Halves{} : x; }
+  /// x + amount, or 0 where x is 0. Both are below 2¹⁵.
+  THALWEG_INLINE static Halves raised_unless_zero(Halves x, int amount) {
+    return halves(x == 0 ? 0 : x + amount);
+  }
   THALWEG_INLINE static Halves saturated_sum(Halves a, Halves b) {
     return static_cast<Halves>(smaller(a + b, 0xffff));
   }

@@ -81,8 +81,7 @@ THALWEG_INLINE typename L::Shorts place_on(Grid grid, typename L::Halves magnitu
 
 template <class L>
 THALWEG_INLINE typename L::Halves magnitude_on(Grid grid, typename L::Halves code) {
-  const auto magnitude = typename L::Halves(L::shifted_left(code, grid.shift) + L::halves(grid.base));
-  return L::unless_zero(code, magnitude);
+  return L::raised_unless_zero(L::shifted_left(code, grid.shift), grid.base);
 }
 
 /// For means of squares, which are divided by. The coarsest grid spans 63 octaves. A smaller value is raised
@@ -109,7 +108,7 @@ struct PositiveBlocks {
   template <class L>
   THALWEG_INLINE static AllFloats<L> decode(typename L::Halves code, Grid grid) {
     const typename L::Halves finite = magnitude_on<L>(grid, code);
-    return widen<Bf16, L>(code == infinite ? L::halves(bf16_infinity) : finite);
+    return widen<Bf16, L>(choose(code == infinite, L::halves(bf16_infinity), finite));
   }
 };
 

@@ -134,10 +134,10 @@ THALWEG_INLINE AllFloats<L> join(Split<L> halves) {
   if constexpr (std::is_same_v<Half, Bf16>) {
     // Beside zero it could only make a subnormal float32. One comparison then serves, as infinity wraps
     // round.
-    low = Shorts(Halves(magnitude) + 0x80) > 0x80 ? low : L::shorts(0);
+    low = choose(Shorts(Halves(magnitude) + 0x80) > 0x80, low, L::shorts(0));
   } else {
-    low = magnitude < L::shorts(Half::infinity >> 16) ? low : L::shorts(0);
-    low = magnitude == 0 ? larger(low, L::shorts(0)) : low;
+    low = choose(magnitude > std::int16_t{(Half::infinity >> 16) - 1}, L::shorts(0), low);
+    low = choose(magnitude == 0, larger(low, L::shorts(0)), low);
   }
   return values_of<Half, L>(L::words(Halves(low), Halves(halves.weight + Halves(low >> 15))));
 }
@@ -150,7 +150,9 @@ THALWEG_INLINE Split<L> split(AllFloats<L> values, typename L::Halves noise) {
   using Halves = typename L::Halves;
   using Shorts = typename L::Shorts;
   constexpr bool is_bf16 = std::is_same_v<Half, Bf16>;
-  auto [low, high] = L::lows_and_highs(is_bf16 ? words_of<L>(values) : extended_of<Half, L>(values));
+  const auto both = L::lows_and_highs(is_bf16 ? words_of<L>(values) : extended_of<Half, L>(values));
+  const Halves low = both[0];
+  Halves high = both[1];
   if constexpr (is_bf16) {
     // Rounding would carry some NaNs into the sign. This takes half the work of `Bf16::extend`.
     high = smaller(Halves(smaller(Shorts(high), L::shorts(0x7fc0))), L::halves(0xffc0));

@@ -33,7 +33,7 @@ struct Decision {
   ScalarView found_inf;
   double* report = nullptr;
   std::int64_t* skipped_in_a_row = nullptr;  ///< Counted only with clipping.
-  std::array<Sampling, Control::max_averages> averages;
+  std::array<Sampling, max_averages> averages;
 };
 
 /// Counts a step, and returns the share that its weights get in the average.

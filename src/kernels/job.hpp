@@ -7,7 +7,9 @@
 #include <cstdint>
 
 #include "formats/noise.hpp"
-#include "thalweg/engine.hpp"
+#include "thalweg/format.hpp"
+#include "thalweg/rule.hpp"
+#include "thalweg/sampling.hpp"
 
 namespace thalweg::core {
 
@@ -43,6 +45,8 @@ struct Filters {
   std::int64_t taps = 0;  ///< 9 for 3 × 3.
   std::int64_t channels = 0;
   std::int64_t stride = 0;  ///< From one filter to the next.
+
+  bool operator==(const Filters&) const = default;
 };
 
 THALWEG_INLINE Filters filters_of(const Operand& operand, const std::int64_t* table) {
@@ -117,7 +121,7 @@ struct Constants {
 struct Verdict {
   bool skip = false;
   double grad_factor = 1;
-  std::array<double, Control::max_averages> sample_weight{};  ///< 0 where an average takes no sample.
+  std::array<double, max_averages> sample_weight{};  ///< 0 where an average takes no sample.
 };
 
 /// The tables that jobs index into, in the memory of the device that runs them.
@@ -126,17 +130,6 @@ struct Tables {
   const Accumulator* accumulators = nullptr;
   const Verdict* verdict = nullptr;
 };
-
-/// The last i with starts[i] ≤ chunk, which is the job that owns that chunk.
-THALWEG_INLINE std::int64_t owner_of(const std::int64_t* starts, std::int64_t count, std::int64_t chunk) {
-  std::int64_t low = 0;
-  while (count > 1) {
-    const std::int64_t half = count / 2;
-    low += starts[low + half] <= chunk ? half : 0;
-    count -= half;
-  }
-  return low;
-}
 
 THALWEG_INLINE constexpr std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 

@@ -25,6 +25,16 @@ struct Stage {
   bool couples;  ///< An infinite weight times a decay of 0 would be NaN.
   typename R::template Update<T> update;
 
+  /// Calls visit(flag, its usual value) for each flag. A loop can be compiled for those values.
+  template <class Visit>
+  THALWEG_INLINE void flags(const Visit& visit) {
+    visit(shrinks, false);
+    visit(couples, false);
+    if constexpr (requires(decltype(update) rule) { rule.flags(visit); }) {
+      update.flags(visit);
+    }
+  }
+
   template <class V>
   THALWEG_INLINE void operator()(V& weight, V g, V& first, V& second, V& third) const {
     if (shrinks) [[unlikely]] {
@@ -133,19 +143,6 @@ THALWEG_INLINE void with_rule(std::int32_t index, const Visit& visit) {
     } else {
       with_rule<I + 1>(index, visit);
     }
-  }
-}
-
-/// Calls `visit.template operator()<Half, Remainder>()` for the formats of a job that has a remainder.
-template <class Visit>
-THALWEG_INLINE void with_split(const Job& job, const Visit& visit) {
-  const bool narrow = job.remainder_format == Format::remainder8;
-  if (job.weight.dtype == DType::bfloat16) {
-    narrow ? visit.template operator()<formats::Bf16, std::int8_t>()
-           : visit.template operator()<formats::Bf16, std::int16_t>();
-  } else {
-    narrow ? visit.template operator()<formats::Fp16, std::int8_t>()
-           : visit.template operator()<formats::Fp16, std::int16_t>();
   }
 }
 

@@ -49,7 +49,7 @@ class Backend {
 
 [[nodiscard]] std::unique_ptr<Backend> make_cpu_backend();
 
-/// Throws std::runtime_error in a build without CUDA.
+/// Throws std::runtime_error, which says what to install, if the device cannot be used.
 [[nodiscard]] std::unique_ptr<Backend> make_cuda_backend(int device);
 
 }  // namespace thalweg::core

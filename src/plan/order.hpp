@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/job.hpp"
+#include "thalweg/engine.hpp"
 
 namespace thalweg::core {
 

@@ -15,8 +15,9 @@ struct CheckRanges {
   void operator()(const char* name, double value, rules::Range range, const char* suffix = "") const {
     if (!range.contains(value)) {
       refuse(rule, ": ", name, suffix, " is ", value, "; it must be ",
-             range.low == rules::finite.low
-                 ? "finite"
+             range.low == rules::finite.low ? "finite"
+             : range.high == rules::finite.high
+                 ? message("in [", range.low, ", inf)")
                  : message("in [", range.low, ", ", range.high, range.includes_high ? "]" : ")"));
     }
   }

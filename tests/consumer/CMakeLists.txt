@@ -17,4 +17,11 @@ endif()
 
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE thalweg::thalweg)
-target_compile_options(consumer PRIVATE -Wall -Wextra -Wpedantic -Werror)
+target_compile_options(consumer PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Werror>")
+
+if(AS_CUDA)  # As a project with kernels of its own would include the headers.
+  set(CMAKE_CUDA_ARCHITECTURES 80)
+  enable_language(CUDA)
+  set_source_files_properties(main.cpp PROPERTIES LANGUAGE CUDA)
+  set_target_properties(consumer PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 80 COMPILE_WARNING_AS_ERROR ON)
+endif()

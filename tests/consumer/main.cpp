@@ -9,6 +9,6 @@ int main() {
     return (at[0] - 3) * (at[0] - 3);
   };
   thalweg::minimize(parabola, std::span(x), thalweg::Adam{.lr = 0.1});
-  std::printf("x = %g; CUDA kernels for [%s]\n", x[0], thalweg::cuda_architectures().c_str());
+  std::printf("x = %g; NVRTC %s\n", x[0], thalweg::cuda_info().nvrtc.c_str());
   return std::abs(x[0] - 3) < 1e-6 ? 0 : 1;
 }

@@ -21,19 +21,16 @@ if(Eigen3_FOUND)
   target_link_libraries(thalweg_test_objects PRIVATE Eigen3::Eigen)
 endif()
 
-file(GLOB emulator_sources CONFIGURE_DEPENDS emulated_*.cpp)
-add_executable(thalweg_tests ${emulator_sources} ${PROJECT_SOURCE_DIR}/src/cuda/backend.cpp ${thalweg_objects})
+add_executable(thalweg_tests launches.cpp)
 thalweg_internal(thalweg_tests)
-target_compile_options(thalweg_tests PRIVATE -O1 -fno-strict-aliasing)  # Kernels move memory as words.
-target_link_libraries(thalweg_tests PRIVATE thalweg_test_objects)
-add_test(NAME cpu_and_emulated_cuda COMMAND thalweg_tests --gtest_brief=1)
+target_compile_options(thalweg_tests PRIVATE -O0)
+target_link_libraries(thalweg_tests PRIVATE thalweg_test_objects thalweg thalweg_stand_in)
+add_test(NAME cpu_and_stand_in_gpu COMMAND thalweg_tests --gtest_brief=1)
 
-if(thalweg_has_cuda)
-  add_executable(thalweg_gpu_tests)
-  target_link_libraries(thalweg_gpu_tests PRIVATE thalweg_test_objects thalweg)
-  add_test(NAME real_cuda COMMAND thalweg_gpu_tests --gtest_brief=1 --gtest_filter=*/cuda)
-  set_tests_properties(real_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
-endif()
+add_executable(thalweg_gpu_tests)
+target_link_libraries(thalweg_gpu_tests PRIVATE thalweg_test_objects thalweg)
+add_test(NAME real_gpu COMMAND thalweg_gpu_tests --gtest_brief=1 --gtest_filter=*/cuda)
+set_tests_properties(real_gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
 
 if(TARGET thalweg_avx2)
   add_test(NAME isa_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -Davx2=$<TARGET_OBJECTS:thalweg_avx2>

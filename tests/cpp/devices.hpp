@@ -1,7 +1,7 @@
 #pragma once
 
-// Lets one test run on the CPU and on CUDA. The tests are linked twice: with an emulated runtime, which has
-// two devices and runs every CUDA thread on the CPU, and with the real one, where no GPU means a skip.
+// Lets one test run on the CPU and on CUDA. The tests are linked twice: with a stand-in for the driver, which
+// runs the kernels' PTX on the CPU, and without. Where there is no NVRTC or no GPU, the CUDA half is skipped.
 
 #include <gtest/gtest.h>
 
@@ -47,7 +47,7 @@ class OnDevice : public testing::TestWithParam<Device> {
  protected:
   void SetUp() override {
     if (device().index >= cuda_device_count()) {
-      GTEST_SKIP() << "no GPU";
+      GTEST_SKIP() << "no GPU, or no NVRTC";
     }
   }
 

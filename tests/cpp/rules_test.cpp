@@ -56,22 +56,15 @@ TEST_P(Rules, GiveTheBaselinesBitsInEveryStorage) {
   const std::string before = instruction_set();
   for (std::size_t f = 0; f < forms().size(); ++f) {
     for (std::size_t s = 0; s < storages.size(); ++s) {
-      // Formats know nothing of rules, so a quarter of the pairs meets every rule and every format often.
-      if ((f + s) % 4 != 0) {
-        continue;
-      }
+      // Layouts know nothing of rules, and each has a kernel to compile. A few pairs try them all.
+      const bool every_layout = (f + s) % 8 == 0;
       set_instruction_set("baseline");
-      const auto expected = trial(forms()[f].rule, storages[s], {}, 1);
+      const auto expected = trial(forms()[f].rule, storages[s], {}, 1, every_layout);
       set_instruction_set(before);
-      const auto actual = trial(forms()[f].rule, storages[s], device(), 3);
+      const auto actual = trial(forms()[f].rule, storages[s], device(), 3, every_layout);
       SCOPED_TRACE(testing::Message() << forms()[f].name << ", storage " << s);
-      if (device().is_cuda() && cuda_architectures() != "emulated" && storages[s].dtype == DType::float64) {
-        // A real GPU's pow() may differ in the last place, which only float64 coefficients keep.
-        EXPECT_THAT(actual, testing::Pointwise(testing::DoubleNear(1e-12), expected));
-      } else {
-        EXPECT_TRUE(same_bits(actual, expected))
-            << "from " << std::ranges::mismatch(actual, expected).in1 - actual.begin();
-      }
+      EXPECT_TRUE(same_bits(actual, expected))
+          << "from " << std::ranges::mismatch(actual, expected).in1 - actual.begin();
     }
   }
 }

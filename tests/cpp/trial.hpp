@@ -63,7 +63,8 @@ class Tensor {
 /// Returns all the weights, state and averages after three steps, of which the second is skipped.
 ///
 /// Gradients are multiples of 2⁻⁶, so that their norm is exact in any order of summation.
-inline std::vector<double> trial(const Rule& rule, Precision storage, Device device, int threads = 0) {
+inline std::vector<double> trial(const Rule& rule, Precision storage, Device device, int threads = 0,
+                                 bool every_layout = true) {
   struct Layout {
     std::vector<std::int64_t> shape, grad_strides;
     std::int64_t offset;
@@ -78,7 +79,8 @@ inline std::vector<double> trial(const Rule& rule, Precision storage, Device dev
       rule, {.max_grad_norm = 20.0, .state_bits = storage.state_bits, .execution = {.threads = threads}});
   std::deque<Tensor> weights;
   std::deque<Tensor> grads;
-  for (const auto& [shape, grad_strides, offset] : layouts) {
+  for (const auto& [shape, grad_strides, offset] :
+       std::span(layouts).first(every_layout ? layouts.size() : 1)) {
     const auto values = normal<double>(TensorView().with_shape(shape).size, weights.size());
     const std::string name = std::to_string(weights.size());
     const TensorView weight = weights.emplace_back(values, storage.dtype, device, offset).view();
@@ -91,7 +93,10 @@ inline std::vector<double> trial(const Rule& rule, Precision storage, Device dev
       for (Tensor& grad : grads) {
         auto values = normal<double>(grad.view().size, 10 + step, 32);
         for (double& value : values) {
-          value = step == 1 && values.size() == 5 ? INFINITY : std::round(value) / 64;
+          value = std::round(value) / 64;
+        }
+        if (step == 1 && &grad == &grads.back()) {
+          values.back() = INFINITY;
         }
         grad.set(values);
       }

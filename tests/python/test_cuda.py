@@ -1,4 +1,4 @@
-"""What only a GPU can show. The other tests run there too, through the `device` fixture."""
+"""What concerns CUDA alone. The other tests run there too, through the `device` fixture."""
 
 import math
 
@@ -6,11 +6,14 @@ import pytest
 import torch
 from torch import nn
 
+import stand_in
 import thalweg
 from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
 from thalweg import optim
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = pytest.mark.usefixtures("gpu")
+on_a_real_gpu = pytest.mark.not_on_the_stand_in("it needs real streams")
+on_the_stand_in = pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in counts")
 
 storages = pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 32), (torch.bfloat16, 8)])
 
@@ -23,7 +26,32 @@ def test_the_gpu_gives_the_cpus_result(form, dtype, bits):
     for grad in grads:
         for optimizer in optimizers:
             step(optimizer, grad)
-    torch.testing.assert_close(*map(snapshot, optimizers), check_device=False, rtol=1e-6, atol=1e-7)
+    torch.testing.assert_close(*map(snapshot, optimizers), check_device=False, rtol=0, atol=0)
+
+
+@storages
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "unaligned", "transposed"])
+def test_every_layout_gives_the_cpus_bits(layout, dtype, bits):
+    def laid_out(values, device):
+        values = values.to(device, dtype, copy=True)
+        return {
+            "contiguous": values,
+            "channels_last": values.contiguous(memory_format=torch.channels_last),
+            "unaligned": torch.cat([values.new_zeros(1), values.flatten()])[1:].view_as(values),
+            "transposed": values.transpose(0, 1).contiguous().transpose(0, 1),
+        }[layout]
+
+    start, grad = torch.randn(2, 40, 24, 3, 3)
+    results = []
+    for device in ("cpu", "cuda"):
+        model = nn.ParameterList([nn.Parameter(laid_out(start, device))])
+        optimizer = optim.AdamW(model, state_bits=bits, max_grad_norm=math.inf)
+        ema = thalweg.EMA(model, optimizer)
+        for _ in range(2):
+            model[0].grad = laid_out(grad, device)
+            optimizer.step()
+        results.append((snapshot(optimizer), ema.state_dict()["weights"]))
+    torch.testing.assert_close(*results, check_device=False, rtol=0, atol=0)
 
 
 @for_forms(lambda form: not form.looks_ahead)
@@ -53,6 +81,7 @@ def test_a_replayed_graph_equals_eager_steps(form, dtype, bits):
     assert_identical(*results)
 
 
+@on_a_real_gpu
 @storages
 def test_a_warm_step_neither_waits_nor_allocates(dtype, bits):
     model = nn.ParameterList([parameter(torch.randn(70, 200), "cuda", dtype)])
@@ -77,6 +106,7 @@ def test_a_warm_step_neither_waits_nor_allocates(dtype, bits):
     )  # So it ran on that stream, after the fill.
 
 
+@on_a_real_gpu
 def test_the_number_of_groups_does_not_change_the_launches():
     params = [parameter(torch.randn(100), "cuda") for _ in range(465)]
     counts = []
@@ -88,6 +118,16 @@ def test_the_number_of_groups_does_not_change_the_launches():
             torch.cuda.synchronize()
         counts.append(sum("thalweg" in event.name for event in profile.events()))
     assert 0 < counts[0] == counts[1] < 10
+
+
+@on_the_stand_in
+def test_scratch_memory_and_the_stream_are_pytorchs():
+    model = nn.ParameterList([parameter(torch.randn(70, 200), "cuda")])
+    optimizer = optim.AdamW(model)
+    stand_in.driver().stand_in_counts()
+    step(optimizer, 1.0)
+    counts = stand_in.driver().stand_in_counts()
+    assert (counts.passes, counts.allocations, counts.waits, counts.last_stream) == (1, 0, 0, stand_in.STREAM)
 
 
 def test_one_optimizer_over_every_device():

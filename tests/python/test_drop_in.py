@@ -72,7 +72,15 @@ def test_hooks_fire_once_and_the_closures_loss_comes_back(sparse):
 
 @every_form
 @pytest.mark.parametrize(
-    "clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"]
+    "clone",
+    [
+        copy.deepcopy,
+        pytest.param(
+            lambda x: pickle.loads(pickle.dumps(x)),
+            marks=pytest.mark.not_on_the_stand_in("a pickle holds the true device"),
+        ),
+    ],
+    ids=["copy", "pickle"],
 )
 def test_a_copy_goes_on_alike_and_alone(form, clone, device):
     original = form.make(
@@ -219,7 +227,9 @@ def test_info_and_the_instruction_set_override(monkeypatch):
         monkeypatch.setenv("THALWEG_ISA", name)
         return subprocess.run([sys.executable, "-m", "thalweg", "info"], capture_output=True, text=True)
 
-    assert "instruction set  baseline" in info("baseline").stdout
+    printed = info("baseline").stdout
+    assert "instruction set  baseline" in printed
+    assert torch.cuda.is_available() or "CUDA driver      none: " in printed
     assert 'THALWEG_ISA is "mmx"' in " ".join(info("mmx").stderr.split())
 
 

@@ -9,6 +9,8 @@ from examples.fashion_precision import bytes_per_parameter
 from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
 from thalweg import optim
 
+thousands_of_steps = pytest.mark.not_on_the_stand_in("it takes minutes there")
+
 both_widths = pytest.mark.parametrize("bits", [32, 8])
 
 
@@ -105,6 +107,7 @@ def gradients(case):
     lambda form: not form.known or form.name in ("momentum", "difference", "adagrad", "adadelta", "amsgrad")
 )
 @pytest.mark.parametrize("case", [spread, falling, tiny, steady])
+@thousands_of_steps
 def test_8_bit_state_keeps_to_the_float32_path(form, case, device):
     options = {"eps": 1e-8} if "eps" in form.options else {}
     params = [parameter(torch.zeros(32, 128), device) for _ in range(2)]
@@ -137,6 +140,7 @@ def spike(grad, number):
     )
 )
 @pytest.mark.parametrize("spoil", [column(1e6), column(1e8), spike], ids=["1e6", "1e8", "spike"])
+@thousands_of_steps
 def test_an_outlier_leaves_its_neighbours_on_their_path(form, spoil, device):
     options = {"eps": 1e-8} if "eps" in form.options else {}
     params = [parameter(torch.zeros(32, 128), device) for _ in range(2)]

@@ -149,6 +149,7 @@ def test_lightning(tmp_path):
     assert_identical(outcome(*run(2, tmp_path / "1.ckpt")), straight)
 
 
+@pytest.mark.not_on_the_stand_in("Dynamo does not compile under a dispatch mode")
 def test_a_compiled_training_step(device):
     def run(compile_step):
         model = Regression().to(device)

@@ -51,6 +51,12 @@ struct Adam {
     rules::Denominator<T> denominator;
     bool amsgrad;
 
+    template <class Visit>
+    THALWEG_INLINE void flags(const Visit& visit) {
+      visit(amsgrad, false);
+      visit(denominator.usual, true);
+    }
+
     template <class V>
     THALWEG_INLINE void operator()(V& weight, V g, V& m, V& v, V& largest) const {
       first.add(m, g);

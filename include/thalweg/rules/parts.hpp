@@ -35,7 +35,7 @@ struct Range {
 
 inline constexpr Range finite{std::numeric_limits<double>::lowest(), std::numeric_limits<double>::max(),
                               true};
-inline constexpr Range non_negative{0, std::numeric_limits<double>::infinity(), false};
+inline constexpr Range non_negative{0, finite.high, true};
 inline constexpr Range below_one{0, 1, false};
 inline constexpr Range up_to_one{0, 1, true};
 

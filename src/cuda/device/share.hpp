@@ -1,0 +1,257 @@
+#pragma once
+
+// A thread's share of a storage block, in each kind of tensor. Each is fetched whole, then decoded and
+// encoded two elements at a time, which keeps few registers alive, and then stored whole.
+
+#include "cuda/device/turn.hpp"
+#include "formats/blocks.hpp"
+
+namespace thalweg::cuda {
+
+template <Variant V>
+using Working = Stored<working_dtype(V.weight)>;
+
+template <Variant V>
+using Two = std::array<Working<V>, 2>;
+
+/// Where the share lies.
+template <Variant V>
+struct Position {
+  using R = Run<V.width, V.packet, V.strided>;
+  using Noises = std::array<Halves, V.width / 2>;
+
+  R run;
+  Turn<R, V.taps == 0 ? 1 : V.taps, V.grad == DType::float64 ? 8 : sizeof(Working<V>)> turn;
+  unsigned block;
+
+  /// A block past the last is empty. Its threads go round too, since a warp's exchanges need all of it.
+  THALWEG_INLINE static Position of(const Layout& layout, const std::int64_t* geometry, unsigned wanted) {
+    const unsigned block = V.taps == 0 ? wanted : formats::smaller(wanted, layout.blocks - 1);
+    const auto row = static_cast<unsigned>(std::uint64_t{block} * layout.multiplier >> layout.shift);
+    const unsigned in_row = block - row * layout.per_row;
+    const auto lacking = static_cast<int>(in_row + 1 < layout.per_row ? 0 : layout.shortfall);
+    const int count = wanted < layout.blocks ? block_size - lacking : 0;
+    const std::int64_t first = std::int64_t{block} * block_size - std::int64_t{row} * layout.shortfall;
+    return {R::of(geometry, first, count), {layout, row, in_row * block_size, count}, block};
+  }
+
+  [[nodiscard]] THALWEG_INLINE Noises draw(const formats::Noise& noise) const {
+    // Only the low halves count.
+    const auto slope = reinterpret_cast<const std::uint32_t&>(noise);
+    const std::uint32_t start = slope * static_cast<std::uint32_t>(run.first) + (slope >> 16);
+    Halves pair = Halves::of(permuted<0x5410>(start, start + slope * R::place(1)));
+    return R::each_pair([&](int j) {
+      return pair =
+                 j == 0
+                     ? pair
+                     : pair + Halves::of(permuted<0x1010>(slope * (R::place(2 * j) - R::place(2 * j - 2))));
+    });
+  }
+};
+
+/// The elements of one operand, of one of `Variant::Part`, as they are stored.
+template <Variant V, int Part, DType D>
+class Elements {
+  using R = typename Position<V>::R;
+  using S = Stored<D>;
+  static constexpr bool turned = (V.turned >> Part & 1) != 0;
+  static constexpr bool narrow = sizeof(S) < 4;
+
+  THALWEG_INLINE static auto fetch(const Position<V>& at, const Operand& operand) {
+    if constexpr (turned) {
+      return at.turn.template fetch<S>(operand);
+    } else {
+      return at.run.template read<S>(operand);
+    }
+  }
+
+ public:
+  THALWEG_INLINE Elements(const Position<V>& at, const Operand& operand) : fetched_(fetch(at, operand)) {}
+
+  /// Call it once all of the thread's loads are in flight.
+  THALWEG_INLINE void arrange(const Position<V>& at) {
+    if constexpr (turned) {
+      old_ = at.turn.template arrange<S>(fetched_);
+    } else {
+      old_ = fetched_;
+    }
+  }
+
+  template <Byte In = Byte::low>
+  [[nodiscard]] THALWEG_INLINE Halves bits(int j) const {
+    return R::template get_pair<S, In>(old_, j);
+  }
+
+  /// For a floating dtype.
+  [[nodiscard]] THALWEG_INLINE Two<V> values(int j) const {
+    if constexpr (narrow) {
+      const auto floats = formats::widen<HalfOf<D>, TwoLanes>(bits(j));
+      return {floats[0], floats[1]};
+    } else {
+      return {static_cast<Working<V>>(R::template get<S>(old_, 2 * j)),
+              static_cast<Working<V>>(R::template get<S>(old_, 2 * j + 1))};
+    }
+  }
+
+  THALWEG_INLINE void set_bits(int j, Halves bits) { new_[j] = bits; }
+  THALWEG_INLINE void set_values(int j, Two<V> values) {
+    new_[2 * j] = values[0];
+    new_[2 * j + 1] = values[1];
+  }
+
+  template <Byte In = Byte::low>
+  THALWEG_INLINE void store(const Position<V>& at, const Operand& operand) const {
+    typename R::template Raw<S> raw;
+    if constexpr (narrow) {
+      raw = R::template pack_pairs<S, In>(new_);
+    } else {
+      raw = R::pack(new_);
+    }
+    if constexpr (turned) {
+      at.turn.template write<S>(operand, raw);
+    } else {
+      at.run.template write<S>(operand, raw);
+    }
+  }
+
+ private:
+  decltype(fetch(std::declval<Position<V>>(), Operand{})) fetched_;
+  typename R::template Raw<S> old_;
+  std::conditional_t<narrow, std::array<Halves, V.width / 2>, std::array<S, V.width>> new_;
+};
+
+template <class T>
+THALWEG_INLINE formats::AllFloats<TwoLanes> floats_of(std::array<T, 2> values) {
+  return {static_cast<float>(values[0]), static_cast<float>(values[1])};
+}
+
+/// Weights with a remainder.
+template <Variant V, bool = V.remainder != Format::none>
+class Weights {
+  static constexpr DType remainder_dtype = traits_of(V.remainder).dtype;
+  static constexpr Byte in = V.remainder == Format::remainder8 ? Byte::high : Byte::low;
+
+ public:
+  THALWEG_INLINE Weights(const Position<V>& at, const core::Job& job)
+      : high_(at, job.weight), low_(at, job.remainder) {}
+  THALWEG_INLINE void arrange(const Position<V>& at) {
+    high_.arrange(at);
+    low_.arrange(at);
+  }
+  [[nodiscard]] THALWEG_INLINE Two<V> get(int j) const {
+    return formats::join<HalfOf<V.weight>, TwoLanes>({high_.bits(j), low_.template bits<in>(j)});
+  }
+  THALWEG_INLINE void set(int j, Two<V> values, Halves noise) {
+    const auto halves = formats::split<HalfOf<V.weight>, Stored<remainder_dtype>, TwoLanes>(values, noise);
+    high_.set_bits(j, halves.weight);
+    low_.set_bits(j, halves.remainder);
+  }
+  THALWEG_INLINE void store(const Position<V>& at, const core::Job& job) const {
+    high_.store(at, job.weight);
+    low_.template store<in>(at, job.remainder);
+  }
+
+ private:
+  Elements<V, Variant::weight_part, V.weight> high_;
+  Elements<V, Variant::remainder_part, remainder_dtype> low_;
+};
+
+/// Weights with none. If they have 16 bits, they are only read.
+template <Variant V>
+class Weights<V, false> {
+ public:
+  THALWEG_INLINE Weights(const Position<V>& at, const core::Job& job) : elements_(at, job.weight) {}
+  THALWEG_INLINE void arrange(const Position<V>& at) { elements_.arrange(at); }
+  [[nodiscard]] THALWEG_INLINE Two<V> get(int j) const { return elements_.values(j); }
+  THALWEG_INLINE void set(int j, Two<V> values, Halves /*noise*/) { elements_.set_values(j, values); }
+  THALWEG_INLINE void store(const Position<V>& at, const core::Job& job) const {
+    elements_.store(at, job.weight);
+  }
+
+ private:
+  Elements<V, Variant::weight_part, V.weight> elements_;
+};
+
+/// State number I of the rule.
+template <Variant V, int I, Format F = Variant(V).states[I]>
+class State {
+  using R = typename Position<V>::R;
+  using Codec = std::conditional_t<F == Format::signed8, formats::SignedBlocks, formats::PositiveBlocks>;
+  static constexpr bool blocked = traits_of(F).blocked;
+
+ public:
+  THALWEG_INLINE State(const Position<V>& at, const core::Job& job)
+      : elements_(at, job.state[I]),
+        scale_(blocked && at.run.has_packet(0) ? in_global_memory(job.scales[I])[at.block] : 0) {}
+  THALWEG_INLINE void arrange(const Position<V>& at) { elements_.arrange(at); }
+
+  [[nodiscard]] THALWEG_INLINE Two<V> get(int j) const {
+    if constexpr (blocked) {
+      constexpr Byte in = F == Format::signed8 ? Byte::sign_extended : Byte::low;
+      const auto floats =
+          Codec::template decode<TwoLanes>(elements_.template bits<in>(j), formats::Grid::of(scale_));
+      return {floats[0], floats[1]};
+    } else {
+      return elements_.values(j);
+    }
+  }
+
+  THALWEG_INLINE void set(int j, Two<V> values, Halves noise) {
+    if constexpr (blocked) {
+      rounded_[j] = formats::round_for_block<TwoLanes>(floats_of(values), noise);
+    } else if constexpr (F == Format::bfloat16) {
+      elements_.set_bits(j, formats::round_stochastically<TwoLanes>(floats_of(values), noise));
+    } else {
+      elements_.set_values(j, values);
+    }
+  }
+
+  THALWEG_INLINE void store(const Position<V>& at, const core::Job& job, const core::Constants& constants) {
+    if constexpr (blocked) {
+      const formats::Grid grid = formats::fit<Codec::top>(block_extremes(at.run));
+      if (R::lane() == 0 && at.run.has_packet(0)) {
+        in_global_memory(job.scales[I])[at.block] = grid.scale();
+      }
+      const auto noise = at.draw(constants.code_noise[I]);
+      THALWEG_UNROLL
+      for (int j = 0; j < V.width / 2; ++j) {
+        elements_.set_bits(j, Codec::template encode<TwoLanes>(rounded_[j], grid, noise[j]));
+      }
+    }
+    elements_.store(at, job.state[I]);
+  }
+
+ private:
+  [[nodiscard]] THALWEG_INLINE formats::Extremes<formats::OneLane> block_extremes(const R& run) const {
+    formats::Extremes<TwoLanes> extremes;
+    THALWEG_UNROLL
+    for (int j = 0; j < V.width / 2; ++j) {
+      extremes.add(Codec::magnitude(rounded_[j]) & run.has_pair(j));
+    }
+    const auto lanes = TwoLanes::words(extremes.under_largest, extremes.under_smallest);
+    unsigned both = __vminu2(lanes[0], lanes[1]);
+    THALWEG_UNROLL
+    for (int distance = R::lanes / 2; distance > 0; distance /= 2) {
+      both = __vminu2(both, __shfl_xor_sync(whole_warp, both, distance));
+    }
+    __syncwarp();  // Every thread has read the old scale before one writes the new.
+    return {static_cast<std::uint16_t>(both), static_cast<std::uint16_t>(both >> 16)};
+  }
+
+  Elements<V, Variant::first_state_part + I, traits_of(F).dtype> elements_;
+  float scale_;
+  std::array<Halves, V.width / 2> rounded_;
+};
+
+template <Variant V, int I>
+class State<V, I, Format::none> {
+ public:
+  THALWEG_INLINE State(const Position<V>& /*at*/, const core::Job& /*job*/) {}
+  THALWEG_INLINE void arrange(const Position<V>& /*at*/) {}
+  [[nodiscard]] THALWEG_INLINE Two<V> get(int /*j*/) const { return {}; }
+  THALWEG_INLINE void set(int /*j*/, Two<V> /*values*/, Halves /*noise*/) {}
+  THALWEG_INLINE void store(const Position<V>& /*at*/, const core::Job& /*job*/,
+                            const core::Constants& /*constants*/) {}
+};
+
+}  // namespace thalweg::cuda

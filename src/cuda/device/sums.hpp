@@ -1,0 +1,166 @@
+#pragma once
+
+// Sums of squares, linear combinations and Gram matrices, all in float64. A thread block takes one chunk.
+// Reductions write one partial sum for each chunk and `sum` adds those, so there are no atomics.
+
+#include "cuda/device/run.hpp"
+
+namespace thalweg::cuda {
+
+/// This thread's part of the squares of `count` elements from `first`. The order of the sum does not depend
+/// on the address, which changes from one run of a program to the next.
+template <DType D>
+THALWEG_INLINE double squares_of(const Operand& grad, const std::int64_t* geometry, std::int64_t first,
+                                 int count) {
+  using S = Stored<D>;
+  constexpr int width = 16 / sizeof(S);
+  constexpr int in_flight = 4;
+  constexpr int stride = threads_per_block * width;
+  const S* data = in_global_memory(static_cast<const S*>(grad.data));
+  const bool flat = grad.geometry == Operand::flat;
+  double sum = 0;
+  const auto add = [&](S stored) {
+    const auto value = widened<double, D>(stored);
+    sum = ::fma(value, value, sum);
+  };
+  int next = static_cast<int>(threadIdx.x) * width;
+  if (flat && reinterpret_cast<std::uintptr_t>(data) % 16 == 0) {
+    THALWEG_DO_NOT_UNROLL
+    for (; next + (in_flight - 1) * stride + width <= count; next += in_flight * stride) {
+      std::array<Packet<S, width>, in_flight> packets;
+      THALWEG_UNROLL
+      for (int p = 0; p < in_flight; ++p) {
+        packets[p] = *reinterpret_cast<const Packet<S, width>*>(data + first + next + p * stride);
+      }
+      THALWEG_UNROLL
+      for (int i = 0; i < in_flight * width; ++i) {
+        add(packets[i / width].get(i % width));
+      }
+    }
+  }
+  THALWEG_DO_NOT_UNROLL
+  for (; next < count; next += stride) {
+    std::array<S, width> values{};
+    THALWEG_UNROLL
+    for (int i = 0; i < width; ++i) {
+      if (const std::int64_t element = first + next + i; next + i < count) {
+        values[i] = data[flat ? element : strided_offset(grad.geometry, geometry, element)];
+      }
+    }
+    THALWEG_UNROLL
+    for (int i = 0; i < width; ++i) {
+      add(values[i]);
+    }
+  }
+  return sum;
+}
+
+THALWEG_INLINE void squares(const SquaresArguments& arguments) {
+  const Place place = place_in(arguments.list);
+  const core::Job& job = arguments.list.jobs[place.job];
+  const Operand grad = job.grad;
+  const std::int64_t first = std::int64_t{place.chunk} * chunk_elements;
+  const auto count = static_cast<int>(formats::smaller<std::int64_t>(size_of(job) - first, chunk_elements));
+  double sum = 0;
+  if (job.norm_part == arguments.norm_part) {
+    with_floating(grad.dtype,
+                  [&]<DType D>() { sum = squares_of<D>(grad, arguments.geometry, first, count); });
+  }
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) {
+    arguments.partials[blockIdx.x] = sum;
+  }
+}
+
+THALWEG_INLINE void sum(const SumArguments& arguments) {
+  const double* numbers = arguments.numbers + blockIdx.x * arguments.count;
+  double total = 0;
+  for (std::int64_t i = threadIdx.x; i < arguments.count; i += threads_per_block) {
+    total += numbers[i];
+  }
+  total = block_sum(total);
+  if (threadIdx.x == 0) {
+    double& out = arguments.out[blockIdx.x];
+    out = arguments.add_to_out ? out + total : total;
+  }
+}
+
+using WideRun = Run<4, 1, true>;
+using Doubles = std::array<double, WideRun::width>;
+
+/// Calls visit(run) for this thread's runs in one chunk.
+template <class Visit>
+THALWEG_INLINE void for_each_run(const BundleView& bundle, std::int64_t chunk, const Visit& visit) {
+  const std::int64_t end = formats::smaller((chunk + 1) * chunk_elements, bundle.size);
+  THALWEG_DO_NOT_UNROLL
+  for (std::int64_t first = chunk * chunk_elements + threadIdx.x / WideRun::lanes * block_size; first < end;
+       first += threads_per_block * WideRun::width) {
+    visit(WideRun::of(bundle.geometry, first, static_cast<int>(end - first)));
+  }
+}
+
+THALWEG_INLINE Doubles load(const WideRun& run, const Operand operand) {
+  Doubles values;
+  with_floating(operand.dtype, [&]<DType D>() {
+    const auto raw = run.read<Stored<D>>(operand);
+    values = WideRun::each([&](int i) { return widened<double, D>(WideRun::get<Stored<D>>(raw, i)); });
+  });
+  return values;
+}
+
+template <DType D>
+THALWEG_INLINE Stored<D> narrowed(double value) {
+  if constexpr (is_16_bit_float(D)) {
+    return formats::nearest<HalfOf<D>>(value);
+  } else {
+    return static_cast<Stored<D>>(value);
+  }
+}
+
+THALWEG_INLINE void combine(const CombineArguments& arguments) {
+  const BundleView& bundle = arguments.bundle;
+  for_each_run(bundle, blockIdx.x, [&](const WideRun& run) {
+    Doubles sums =
+        WideRun::each([](int) { return -0.0; });  // Adding to +0 would lose a negative zero's sign.
+    THALWEG_DO_NOT_UNROLL
+    for (int k = 0; k < bundle.others; ++k) {
+      const Doubles values = load(run, bundle.operands[k + 1]);
+      sums = WideRun::each([&](int i) { return sums[i] + arguments.coefficients[k] * values[i]; });
+    }
+    const Operand out = bundle.operands[0];
+    with_floating(out.dtype, [&]<DType D>() {
+      run.write<Stored<D>>(out, WideRun::pack(WideRun::each([&](int i) { return narrowed<D>(sums[i]); })));
+    });
+  });
+}
+
+/// A block takes one point over one chunk. A chunk's blocks are neighbours in the launch, so all but the
+/// first find the three anchors in the cache.
+THALWEG_INLINE void gram(const GramArguments& arguments) {
+  const BundleView& bundle = arguments.bundle;
+  const std::int64_t chunk = blockIdx.x / bundle.others;
+  const std::int64_t point = blockIdx.x % bundle.others;
+  std::array<double, GramArguments::columns> sums{};
+  for_each_run(bundle, chunk, [&](const WideRun& run) {
+    const Doubles origin = load(run, bundle.operands[0]);
+    const Doubles first = load(run, bundle.operands[1]);
+    const Doubles second = load(run, bundle.operands[formats::smaller(2, bundle.others)]);
+    const Doubles own = load(run, bundle.operands[point + 1]);
+    THALWEG_UNROLL
+    for (int i = 0; i < WideRun::width; ++i) {
+      const double d = own[i] - origin[i];
+      sums = {::fma(d, first[i] - origin[i], sums[0]), ::fma(d, second[i] - origin[i], sums[1]),
+              ::fma(d, d, sums[2])};
+    }
+  });
+  const std::int64_t chunks = core::divide_up(bundle.size, chunk_elements);
+  THALWEG_UNROLL
+  for (int column = 0; column < GramArguments::columns; ++column) {
+    const double total = block_sum(sums[column]);
+    if (threadIdx.x == 0) {
+      arguments.partials[(point * GramArguments::columns + column) * chunks + chunk] = total;
+    }
+  }
+}
+
+}  // namespace thalweg::cuda

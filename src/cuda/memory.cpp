@@ -1,0 +1,61 @@
+#include "cuda/memory.hpp"
+
+#include "cuda/gpu.hpp"
+
+namespace thalweg::cuda {
+namespace {
+
+/// Holds back `waiting` until all that is now queued on `working` has run.
+void order(const Queue& working, const Queue& waiting) {
+  const Driver& api = driver();
+  const Gpu::Current first(Gpu::of(working.device));
+  void* event = nullptr;
+  api.check(api.create_event(&event, Driver::without_timing), "creating an event");
+  const std::unique_ptr<void, decltype(api.destroy_event)> owner(event, api.destroy_event);
+  api.check(api.record_event(event, working.stream), "recording an event");
+  const Gpu::Current second(Gpu::of(waiting.device));
+  api.check(api.wait_event(waiting.stream, event, 0), "ordering streams");
+}
+
+}  // namespace
+
+Memory allocate(int device, std::size_t bytes, Residence residence) {
+  const Driver& api = driver();
+  const Gpu& gpu = Gpu::of(device);
+  const Gpu::Current current(gpu);
+  const Gpu::DespiteCapture allowed;
+  const bool host = residence == Residence::pinned_host;
+  void* memory = nullptr;
+  api.check(
+      host ? api.allocate_host(&memory, bytes, Driver::portable_and_mapped) : api.allocate(&memory, bytes),
+      "allocating memory");
+  // Freeing fails only once the driver has shut down or the context is broken, and every later call reports
+  // the latter.
+  return {memory, [&api, context = gpu.context(), host](void* unused) mutable {
+            if (api.push_context(context) == 0) {
+              const Gpu::DespiteCapture allowed_again;
+              (host ? api.free_host : api.free)(unused);
+              api.pop_context(&context);
+            }
+          }};
+}
+
+void copy(void* to, Device to_device, const void* from, Device from_device, std::size_t bytes,
+          const Execution& execution) {
+  const Driver& api = driver();
+  const Queue source((from_device.is_cuda() ? from_device : to_device).index, execution);
+  const Queue target((to_device.is_cuda() ? to_device : from_device).index, execution);
+  if (source.device != target.device) {
+    order(target, source);  // The target's stream may still be reading the old value.
+  }
+  const Gpu::Current current(Gpu::of(source.device));
+  api.check(api.copy(to, from, bytes, source.stream), "copying");
+  if (!to_device.is_cuda()) {
+    api.check(api.synchronize(source.stream), "waiting for a copy");
+  }
+  if (source.device != target.device) {
+    order(source, target);
+  }
+}
+
+}  // namespace thalweg::cuda

@@ -1,0 +1,113 @@
+#include "cuda/variant.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "plan/message.hpp"
+#include "thalweg/tensor.hpp"
+
+namespace thalweg::cuda {
+namespace {
+
+using core::Operand;
+
+/// Calls visit(part, operand) for each of a job's tensors.
+template <class Visit>
+void for_each_operand(const core::Job& job, std::span<const core::Accumulator> accumulators,
+                      const Visit& visit) {
+  visit(Variant::weight_part, job.weight);
+  if (job.remainder_format != Format::none) {
+    visit(Variant::remainder_part, job.remainder);
+  }
+  for (const core::Accumulator& accumulator : accumulators) {
+    visit(Variant::average_part, accumulator.operand);
+  }
+  if (job.rule == core::Job::no_rule) {
+    return;
+  }
+  visit(Variant::grad_part, job.grad);
+  for (std::size_t s = 0; s < max_states; ++s) {
+    if (job.formats[s] != Format::none) {
+      visit(Variant::first_state_part + static_cast<int>(s), job.state[s]);
+    }
+  }
+}
+
+}  // namespace
+
+Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumulators,
+                       const std::int64_t* geometry) {
+  const bool steps = job.rule != core::Job::no_rule;
+  const bool blocked = std::ranges::any_of(job.formats, [](Format f) { return traits_of(f).blocked; });
+  Variant variant{.rule = job.rule,
+                  .weight = job.weight.dtype,
+                  .grad = steps ? job.grad.dtype : job.weight.dtype,
+                  .remainder = job.remainder_format,
+                  .states = steps ? job.formats : decltype(job.formats){},
+                  .averages = !accumulators.empty()};
+  variant.width = steps && blocked && variant.weight != DType::float64 ? 8 : 4;
+
+  const core::Filters filters = core::filters_of(job, geometry);
+  int widest = 1;
+  unsigned flat = 0;
+  unsigned turned = 0;
+  std::uintptr_t misalignment = 0;  // In elements.
+  for_each_operand(job, accumulators, [&](int part, const Operand& operand) {
+    widest = std::max(widest, size_of(operand.dtype));
+    if (operand.geometry == Operand::flat) {
+      flat |= 1U << part;
+      misalignment |= reinterpret_cast<std::uintptr_t>(operand.data) / size_of(operand.dtype);
+    } else {
+      turned |= 1U << part;
+      variant.strided =
+          variant.strided || filters.taps == 0 || core::filters_of(operand, geometry) != filters;
+    }
+  });
+
+  if (turned != 0) {
+    const std::int64_t length = filters.taps * filters.channels;
+    const bool keeps_blocks = !blocked || job.blocks.row_length == length ||
+                              (job.blocks.row_length % block_size == 0 && length % block_size == 0);
+    variant.strided = variant.strided || (flat & turned) != 0 || !keeps_blocks || length < block_size / 2 ||
+                      (length | filters.stride) >> 31 != 0;
+    if (variant.strided) {
+      return variant;
+    }
+    variant.taps = static_cast<std::uint8_t>(filters.taps);
+    variant.turned = static_cast<std::uint8_t>(turned);
+    job.blocks = {size_of(job) / length, length, core::divide_up(length, block_size)};
+  }
+
+  // 16 bytes of the widest tensor, but a word or more of the narrowest.
+  const int packet = std::clamp(16 / widest, 4, int{variant.width});
+  if ((misalignment | static_cast<std::uintptr_t>(job.blocks.row_length)) % packet == 0) {
+    variant.packet = static_cast<std::uint8_t>(packet);
+  }
+  // A wider run shares the work of fitting a block's grid among more elements, if the registers hold it.
+  const bool all_blocked =
+      std::ranges::all_of(job.formats, [](Format f) { return f == Format::none || traits_of(f).blocked; });
+  if (variant.packet == 8 && all_blocked && turned == 0) {
+    variant.width = 16;
+  }
+  return variant;
+}
+
+Layout layout_of(const core::Job& job, const std::int64_t* geometry) {
+  if (block_count(job) >> 31 != 0) {
+    refuse("a tensor on a GPU has ", block_count(job), " blocks of ", block_size,
+           " elements; the limit is 2^31 - 1");
+  }
+  // Granlund and Montgomery (1994), theorem 4.2, for numerators of 31 bits.
+  const auto per_row = static_cast<std::uint32_t>(std::max<std::int64_t>(job.blocks.per_row, 1));
+  const std::uint32_t shift = 31 + std::bit_width(per_row - 1);
+  const core::Filters filters = core::filters_of(job, geometry);
+  return {.blocks = static_cast<std::uint32_t>(block_count(job)),
+          .per_row = per_row,
+          .multiplier = static_cast<std::uint32_t>(core::divide_up(std::int64_t{1} << shift, per_row)),
+          .shift = shift,
+          .shortfall = static_cast<std::uint32_t>(job.blocks.per_row * block_size - job.blocks.row_length),
+          .filter_stride = static_cast<std::uint32_t>(filters.stride),
+          .channels = static_cast<std::uint32_t>(filters.channels)};
+}
+
+}  // namespace thalweg::cuda

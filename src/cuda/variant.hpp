@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include "cuda/arguments.hpp"
+
+namespace thalweg::cuda {
+
+/// Chooses the pass for a job, from its formats, its layout and the alignment of its addresses. For
+/// channels-last filters it also cuts the job into rows of one filter each, which changes no result.
+[[nodiscard]] Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumulators,
+                                     const std::int64_t* geometry);
+
+/// For a job that has been through `choose_variant`.
+[[nodiscard]] Layout layout_of(const core::Job& job, const std::int64_t* geometry);
+
+}  // namespace thalweg::cuda

@@ -1,0 +1,255 @@
+// The driver's calls. Each refuses what the real one would: no context, another context's kernel or event, an
+// unknown address, or a call that spoils a capture.
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+
+#include "ptx.hpp"
+
+namespace thalweg::stand_in {
+namespace {
+
+struct Context {
+  int device;
+};
+
+struct Module {
+  Program program;
+  const Context* context;
+};
+
+struct State {
+  std::mutex mutex;
+  std::array<Context, 2> contexts{{{0}, {1}}};
+  std::deque<Module> modules;
+  Memory memory;
+  std::map<std::uint64_t, Memory::Extent> allocated;
+  Counts counts{};
+  Order order = Order::warps_together;
+  bool capturing = false;
+  std::vector<Launch> graph;
+};
+
+/// Never destroyed, since engines may outlive static objects.
+State& state() {
+  static auto* const all = new State;
+  return *all;
+}
+
+/// These have no destructors, for the same reason.
+thread_local std::array<Context*, 16> context_stack;
+thread_local std::size_t context_depth = 0;
+thread_local int capture_mode = 0;
+thread_local std::array<char, 512> last_error;
+
+int setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoi(text) : otherwise;
+}
+
+void require(bool condition, const char* fault) {
+  if (!condition) {
+    throw std::runtime_error(fault);
+  }
+}
+
+Context& current() {
+  require(context_depth > 0, "no context is current");
+  return *context_stack.at(context_depth - 1);
+}
+
+/// Returns a status.
+template <class Call>
+int attempt(const Call& call) {
+  const std::scoped_lock lock(state().mutex);
+  try {
+    call();
+    return 0;
+  } catch (const std::exception& error) {
+    std::snprintf(last_error.data(), last_error.size(), "%s", error.what());
+    return 999;
+  }
+}
+
+void require_no_capture() {
+  require(!state().capturing || capture_mode == 2, "not permitted during capture");
+}
+
+void execute(const Launch& launch) {
+  try {
+    run(launch, state().memory, state().order);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(launch.program->name + ": " + error.what());
+  }
+}
+
+int allocate(void** memory, std::size_t bytes, bool on_host) {
+  return attempt([&] {
+    require_no_capture();
+    const int device = current().device;
+    require(bytes > 0 && posix_memalign(memory, 256, bytes) == 0, "out of memory, or an empty allocation");
+    std::memset(*memory, 0xdb, bytes);
+    const auto first = reinterpret_cast<std::uint64_t>(*memory);
+    state().memory.add(
+        state().allocated[first] = {first, first + bytes, on_host ? Memory::every_device : device});
+    ++state().counts.allocations;
+  });
+}
+
+int release(void* memory) {
+  return attempt([&] {
+    require_no_capture();
+    require(state().allocated.erase(reinterpret_cast<std::uint64_t>(memory)) == 1, "that was not allocated");
+    state().memory.remove(reinterpret_cast<std::uint64_t>(memory));
+    std::free(memory);
+  });
+}
+
+}  // namespace
+
+extern "C" {
+
+Counts stand_in_counts() { return std::exchange(state().counts, {}); }
+void stand_in_order(Order order) { state().order = order; }
+
+void stand_in_begin_capture() {
+  state().graph.clear();
+  state().capturing = true;
+}
+void stand_in_end_capture() { state().capturing = false; }
+
+const char* stand_in_replay() {
+  const int status = attempt([] {
+    for (const Launch& launch : state().graph) {
+      execute(launch);
+    }
+  });
+  return status == 0 ? nullptr : last_error.data();
+}
+
+void stand_in_admit(const void* first, std::uint64_t bytes, int device) {
+  const auto address = reinterpret_cast<std::uint64_t>(first);
+  attempt([&] { state().memory.add({address, address + bytes, device}); });
+}
+
+void stand_in_forget() {
+  attempt([] {
+    state().memory = {};
+    for (const auto& [first, extent] : state().allocated) {
+      state().memory.add(extent);
+    }
+  });
+}
+
+int cuDriverGetVersion(int* version) { return *version = setting("STAND_IN_VERSION", 14000), 0; }
+int cuInit(unsigned /*flags*/) { return 0; }
+/// NVRTC asks for the driver's cache through this, and crashes if it is missing.
+int cuGetExportTable(const void** /*table*/, const void* /*id*/) { return 801; }
+int cuGetErrorString(int /*status*/, const char** text) { return *text = last_error.data(), 0; }
+int cuDeviceGetCount(int* count) { return *count = static_cast<int>(state().contexts.size()), 0; }
+int cuDeviceGet(int* device, int index) { return *device = index, 0; }
+int cuDeviceGetName(char* name, int length, int /*device*/) {
+  return std::snprintf(name, length, "Stand-in"), 0;
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
+  const int capability = setting("STAND_IN_CAPABILITY", 99);
+  *value = attribute == 75 ? capability / 10 : capability % 10;
+  return attempt([&] { require(attribute == 75 || attribute == 76, "an unknown attribute"); });
+}
+
+int cuDevicePrimaryCtxRetain(Context** context, int device) {
+  return attempt([&] { *context = &state().contexts.at(device); });
+}
+int cuCtxGetId(Context* context, unsigned long long* id) { return *id = context->device + 1, 0; }
+int cuCtxPushCurrent_v2(Context* context) {
+  return attempt([&] { context_stack.at(context_depth++) = context; });
+}
+int cuCtxPopCurrent_v2(Context** context) {
+  return attempt([&] {
+    *context = &current();
+    --context_depth;
+  });
+}
+int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
+
+int cuModuleLoadData(Module** module, const char* image) {
+  return attempt([&] {
+    require_no_capture();
+    require(image[0] != 0x7f, "the stand-in runs PTX, and this is machine code");
+    *module = &state().modules.emplace_back(Module{parse(image), &current()});
+  });
+}
+
+int cuModuleGetFunction(Module** function, Module* module, const char* name) {
+  *function = module;
+  return attempt([&] { require(module->program.name == name, "named symbol not found"); });
+}
+
+int cuLaunchKernel(Module* function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, char** arguments,
+                   void** extra) {
+  return attempt([&] {
+    const Program& program = function->program;
+    require(function->context == &current(), "the kernel is of another context");
+    require(blocks > 0 && threads % lanes == 0 && threads <= program.most_threads &&
+                program.shared_bytes <= 48 * 1024 &&
+                program.parameter_bytes <= (setting("STAND_IN_VERSION", 14000) >= 12010 ? 32764U : 4096U),
+            "the launch is past a limit");
+    require(grid_y * grid_z * block_y * block_z == 1 && shared_bytes == 0 && extra == nullptr,
+            "an unknown kind of launch");
+    Launch launch{
+        &program, blocks, threads, current().device, {arguments[0], arguments[0] + program.parameter_bytes}};
+    ++state().counts.launches;
+    state().counts.passes += program.name.starts_with("thalweg_step") ? 1 : 0;
+    state().counts.last_stream = stream;
+    state().capturing ? state().graph.push_back(std::move(launch)) : execute(launch);
+  });
+}
+
+int cuMemAlloc_v2(void** memory, std::size_t bytes) { return allocate(memory, bytes, false); }
+int cuMemHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
+  return allocate(memory, bytes, true);
+}
+int cuMemFree_v2(void* memory) { return release(memory); }
+int cuMemFreeHost(void* memory) { return release(memory); }
+
+int cuMemcpyAsync(void* to, const void* from, std::size_t bytes, void* /*stream*/) {
+  return attempt([&] {
+    current();
+    require(!state().capturing, "the stand-in does not capture copies");
+    for (const auto address : {reinterpret_cast<std::uint64_t>(to), reinterpret_cast<std::uint64_t>(from)}) {
+      const Memory::Extent extent = state().memory.find(address);
+      require(extent.end == 0 || extent.holds(address, bytes), "a copy is out of bounds");
+    }
+    std::memmove(to, from, bytes);
+  });
+}
+
+int cuStreamSynchronize(void* /*stream*/) {
+  return attempt([] {
+    current();
+    require(!state().capturing, "a wait is not permitted during capture");
+    ++state().counts.waits;
+  });
+}
+
+// All work is done at once, so an event is only its context.
+int cuEventCreate(Context** event, unsigned /*flags*/) {
+  return attempt([&] { *event = &current(); });
+}
+int cuEventRecord(Context* event, void* /*stream*/) {
+  return attempt([&] { require(event == &current(), "the event is of another context"); });
+}
+int cuStreamWaitEvent(void* /*stream*/, Context* /*event*/, unsigned /*flags*/) {
+  return attempt([] { current(); });
+}
+int cuEventDestroy_v2(Context* /*event*/) { return 0; }
+}
+
+}  // namespace thalweg::stand_in
