@@ -28,11 +28,10 @@ class CudaBackend final : public core::Backend {
 
   Scratch scratch(std::size_t count) override {
     if (skipped_in_a_row_ == nullptr) {
-      skipped_in_a_row_ = allocate(launcher_.device(), sizeof(std::int64_t), Residence::pinned_host);
-      *static_cast<std::int64_t*>(skipped_in_a_row_.get()) = 0;
+      skipped_in_a_row_ = new_pinned_counter(launcher_.device());
     }
     return {verdict_.reserve<core::Verdict>(launcher_, 1), numbers_.reserve<double>(launcher_, count),
-            static_cast<std::int64_t*>(skipped_in_a_row_.get())};
+            skipped_in_a_row_};
   }
 
   void load(const core::Batch& batch, std::span<const Group> groups) override {
@@ -200,7 +199,7 @@ class CudaBackend final : public core::Backend {
   Launcher launcher_;
   Table table_;
   Arena constants_, partials_, verdict_, numbers_;
-  Memory skipped_in_a_row_;
+  std::int64_t* skipped_in_a_row_ = nullptr;
 
   std::vector<Job> jobs_;
   std::vector<Options> options_;      ///< For each job.

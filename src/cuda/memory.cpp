@@ -1,5 +1,9 @@
 #include "cuda/memory.hpp"
 
+#include <mutex>
+#include <span>
+#include <utility>
+
 #include "cuda/gpu.hpp"
 
 namespace thalweg::cuda {
@@ -38,6 +42,21 @@ Memory allocate(int device, std::size_t bytes, Residence residence) {
               api.pop_context(&context);
             }
           }};
+}
+
+std::int64_t* new_pinned_counter(int device) {
+  static std::mutex mutex;
+  static std::map<const Gpu*, std::span<std::int64_t>> unused;
+  const Gpu* gpu = &Gpu::of(device);
+  const std::scoped_lock lock(mutex);
+  std::span<std::int64_t>& rest = unused[gpu];
+  if (rest.empty()) {
+    constexpr std::size_t count = 512;
+    Memory page = allocate(device, count * sizeof(std::int64_t), Residence::pinned_host);
+    rest = {static_cast<std::int64_t*>(page.release()), count};
+  }
+  rest.front() = 0;
+  return std::exchange(rest, rest.subspan(1)).data();
 }
 
 void copy(void* to, Device to_device, const void* from, Device from_device, std::size_t bytes,

@@ -72,7 +72,7 @@ std::vector<Nvrtc> Nvrtc::installed() {
 Nvrtc Nvrtc::find(Release driver, int capability) {
   const auto fault_of = [&](const Nvrtc& nvrtc) {
     const std::string which = message("NVRTC ", nvrtc.release_.text(), " (", nvrtc.path_, ")");
-    if (nvrtc.release_.major < majors.back()) {
+    if (nvrtc.release_ < Release{12, 1}) {
       return which + " is too old";
     }
     if (nvrtc.release_.major > driver.major) {
@@ -127,14 +127,17 @@ std::string Nvrtc::compile(const Source& source, int capability) const {
   const std::string architecture =
       message("--gpu-architecture=", known == capability ? "sm_" : "compute_", known);
   const std::string resident = message("-DTHALWEG_RESIDENT=", source.resident);
-  const std::array options{architecture.c_str(),
-                           resident.c_str(),
-                           "--std=c++20",
-                           "--device-as-default-execution-space",
-                           "--ptxas-options=--warn-on-spills",
-                           "--fmad=false",  // With no fused multiply-adds, a GPU gives the CPU's bits.
-                           source.flushes ? "--ftz=true" : "--ftz=false"};
-  const int status = compile_(program, options.size(), options.data());
+  std::vector options{architecture.c_str(),
+                      resident.c_str(),
+                      "--std=c++20",
+                      "--device-as-default-execution-space",
+                      "--ptxas-options=--warn-on-spills",
+                      "--fmad=false",  // With no fused multiply-adds, a GPU gives the CPU's bits.
+                      source.flushes ? "--ftz=true" : "--ftz=false"};
+  if (release_ >= Release{12, 9}) {
+    options.push_back("--no-cache");  // What comes from NVRTC's own cache has no log to show a spill.
+  }
+  const int status = compile_(program, static_cast<int>(options.size()), options.data());
   const std::string log = read(program, log_);
   if (status != 0) {
     throw std::runtime_error(message("NVRTC ", release_.text(), " could not compile ", source.name, " (",

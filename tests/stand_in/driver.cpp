@@ -148,7 +148,7 @@ void stand_in_forget() {
 
 int cuDriverGetVersion(int* version) { return *version = setting("STAND_IN_VERSION", 14000), 0; }
 int cuInit(unsigned /*flags*/) { return 0; }
-/// NVRTC asks for the driver's cache through this, and crashes if it is missing.
+/// NVRTC crashes if a driver lacks this.
 int cuGetExportTable(const void** /*table*/, const void* /*id*/) { return 801; }
 int cuGetErrorString(int /*status*/, const char** text) { return *text = last_error.data(), 0; }
 int cuDeviceGetCount(int* count) { return *count = static_cast<int>(state().contexts.size()), 0; }

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from thalweg._engine.tensors import local, working_dtype
 
+_dropped_in_a_capture: list[object] = []
+
 
 @dataclasses.dataclass(slots=True)
 class Accumulators:
@@ -46,4 +48,9 @@ class Accumulators:
                 torch.cuda.synchronize(device)
 
     def __del__(self) -> None:
-        self.wait_for_gpus()
+        if not self.on_cpu or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            return
+        if torch.cuda.is_current_stream_capturing():  # A wait would spoil the graph.
+            _dropped_in_a_capture.append(self.accumulators)
+        else:
+            self.wait_for_gpus()
