@@ -195,6 +195,7 @@ def gpu():
     calls = {
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: None,
+        "is_available": lambda: False,  # Or PyTorch's optimizers would ask the runtime for a stream.
         "device_count": lambda: 1,
         "default_generators": [torch.Generator()],
         "CUDAGraph": _Graph,

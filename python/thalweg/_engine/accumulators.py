@@ -48,7 +48,7 @@ class Accumulators:
                 torch.cuda.synchronize(device)
 
     def __del__(self) -> None:
-        if not self.on_cpu or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if not self.on_cpu or not torch.cuda.is_initialized():
             return
         if torch.cuda.is_current_stream_capturing():  # A wait would spoil the graph.
             _dropped_in_a_capture.append(self.accumulators)
