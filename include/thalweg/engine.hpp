@@ -50,6 +50,12 @@ struct Parameter {
   int norm_part = 0;               ///< The entry of `Control::norm_parts` that it adds to; negative for none.
 };
 
+/// Fixes the noise of `Engine::combine`'s stochastic rounding.
+struct Dither {
+  std::uint32_t seed = 0;  ///< One for each tensor.
+  std::int64_t first = 0;  ///< Where the views start in the whole tensor, in row-major order.
+};
+
 /// What applies to a step as a whole. All its pointers are to memory on `device`.
 struct Control {
   static constexpr std::size_t max_averages = thalweg::max_averages;
@@ -113,8 +119,12 @@ class Engine {
 
   /// out = Σ coefficients[i]·inputs[i], summed in float64 in that order and rounded once to nearest. The
   /// tensors share a shape and a device, not a dtype. `out` may be an input, but may not partly overlap one.
+  ///
+  /// Nearby 16-bit tensors differ by single steps, so rounding to nearest would keep a point between them at
+  /// the nearer one. With `dither`, a mixture that goes back to an input's 16-bit dtype is rounded
+  /// stochastically.
   void combine(std::span<const TensorView> inputs, std::span<const double> coefficients,
-               const TensorView& out, const Execution& execution = {});
+               const TensorView& out, const Execution& execution = {}, std::optional<Dither> dither = {});
 
   /// The part of the Gram matrix of d[i] = points[i] − origin that a plane needs. Adds ⟨d[i], d[0]⟩,
   /// ⟨d[i], d[1]⟩ and ⟨d[i], d[i]⟩ to row i of `sums`, a row-major float64 matrix of `gram_columns` columns.

@@ -12,13 +12,25 @@ namespace thalweg {
 /// Element types. Weights and gradients are floating-point; the integers hold encoded state.
 enum class DType : std::uint8_t { float64, float32, bfloat16, float16, int16, int8, uint8 };
 
-/// The bits of a 16-bit number, for callers that have no such type.
-struct BFloat16 {
+/// A 16-bit number, for callers that have no such type. It converts from double, to nearest, and to float.
+template <DType Type>
+struct HalfFloat {
   std::uint16_t bits;
+
+  HalfFloat() = default;
+  explicit HalfFloat(double value);
+  /// An integer could be meant as the bits.
+  explicit HalfFloat(int) = delete;
+  operator float() const;
+
+  [[nodiscard]] static constexpr HalfFloat from_bits(std::uint16_t bits) {
+    HalfFloat number{};
+    number.bits = bits;
+    return number;
+  }
 };
-struct Float16 {
-  std::uint16_t bits;
-};
+using BFloat16 = HalfFloat<DType::bfloat16>;
+using Float16 = HalfFloat<DType::float16>;
 
 [[nodiscard]] constexpr bool is_floating(DType dtype) { return dtype <= DType::float16; }
 

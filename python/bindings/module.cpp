@@ -25,13 +25,14 @@ std::vector<TensorView> views(Viewer& viewer, const std::vector<nb::object>& ten
 }
 
 void combine(Engine& engine, const std::vector<nb::object>& inputs, const std::vector<double>& coefficients,
-             nb::handle out) {
+             nb::handle out, std::optional<std::uint32_t> seed, std::int64_t first) {
   Viewer viewer;
   const auto input_views = views(viewer, inputs, "input");
   const TensorView out_view = viewer.view(out, "output");
   const Execution execution = torch_execution();
   const nb::gil_scoped_release unlocked;
-  engine.combine(input_views, coefficients, out_view, execution);
+  engine.combine(input_views, coefficients, out_view, execution,
+                 seed ? std::optional(Dither{*seed, first}) : std::nullopt);
 }
 
 void gram(Engine& engine, nb::handle origin, const std::vector<nb::object>& points, nb::handle sums) {
@@ -80,5 +81,8 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   bind_plane(m);
   bind_slots(m);
   bind_stepper(m);
-  nb::class_<Engine>(m, "Engine").def(nb::init<>()).def("combine", &combine).def("gram", &gram);
+  nb::class_<Engine>(m, "Engine")
+      .def(nb::init<>())
+      .def("combine", &combine, nb::arg(), nb::arg(), nb::arg(), or_none("seed"), nb::arg("first"))
+      .def("gram", &gram);
 }

@@ -97,7 +97,15 @@ def recode(
     """Copy state between formats, on the CPU."""
 
 class Engine:
-    def combine(self, inputs: Sequence[Tensor], coefficients: Sequence[float], out: Tensor, /) -> None: ...
+    def combine(
+        self,
+        inputs: Sequence[Tensor],
+        coefficients: Sequence[float],
+        out: Tensor,
+        /,
+        seed: int | None,
+        first: int,
+    ) -> None: ...
     def gram(self, origin: Tensor, points: Sequence[Tensor], sums: Tensor, /) -> None: ...
 
 class Basis:

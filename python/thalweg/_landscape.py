@@ -11,6 +11,11 @@ Array = NDArray[np.float64]
 Metrics = dict[str, float]
 
 
+def names_in(names: Collection[str]) -> list[str]:
+    """One name may be given bare."""
+    return [names] if isinstance(names, str) else list(names)
+
+
 class Position(NamedTuple):
     """The nearest point of a plane to some weights, and how far from it they are."""
 
@@ -37,13 +42,13 @@ class Marker:
 
 
 class Style(TypedDict, total=False):
-    """How to draw. JSON keeps every metric and none of this."""
+    """How to draw. JSON keeps every metric, and none of this."""
 
     title: str | None
     metrics: Sequence[str] | None
     """Those to draw, in order. By default, all."""
     maximize: Collection[str]
-    """Metrics, such as accuracy, whose bands spread from the maximum."""
+    """Metrics, such as accuracy, whose bands spread from the maximum, besides those given to `evaluate`."""
     cap: Mapping[str, float]
     """For any metric, the value at which its bands end."""
 
@@ -57,6 +62,8 @@ class SurfaceData:
     values: dict[str, Array]
     markers: list[Marker]
     """The anchors, then the further points, then the trajectories."""
+    maximize: tuple[str, ...] = ()
+    """The metrics of which more is better."""
 
     @property
     def masked(self) -> dict[str, int]:
@@ -73,6 +80,8 @@ class ProfileData:
     labels: tuple[str, str]
     length: float
     """The distance between the ends."""
+    maximize: tuple[str, ...] = ()
+    """The metrics of which more is better."""
 
     def excess(self, name: str) -> Array:
         """How far a metric lies above the straight line between its values at the ends."""
@@ -82,5 +91,6 @@ class ProfileData:
 
     @property
     def barrier(self) -> Metrics:
-        """Each metric's greatest `excess`: 0 if it is convex, and not finite if any of its values is not."""
-        return {name: float(self.excess(name).max()) for name in self.values}
+        """Each metric's greatest `excess`, or shortfall if maximized. Not finite if any value is not."""
+        sign = {name: -1 if name in self.maximize else 1 for name in self.values}
+        return {name: float((sign[name] * self.excess(name)).max()) + 0.0 for name in self.values}

@@ -135,7 +135,7 @@ class CpuBackend final : public core::Backend {
     const std::int64_t chunks = divide_up(bundle.size, chunk_elements);
     for_each_chunk<KeepSubnormals>(chunks, bundle.size, threads_, [&](std::int64_t chunk) {
       loops_->combine(bundle.operands.data(), coefficients.data(), static_cast<int>(coefficients.size()),
-                      bundle.geometry.data(), part_of(bundle.size, chunk, chunk_elements));
+                      bundle.nudges, bundle.geometry.data(), part_of(bundle.size, chunk, chunk_elements));
     });
   }
 

@@ -20,7 +20,7 @@ struct Loops {
   double (*sum_squares)(const core::Operand& operand, const std::int64_t* geometry, Range elements);
   /// operands[0] = Σ coefficients[i]·operands[i + 1].
   void (*combine)(const core::Operand* operands, const double* coefficients, int inputs,
-                  const std::int64_t* geometry, Range elements);
+                  formats::Nudges nudges, const std::int64_t* geometry, Range elements);
   /// Sets `out`, as `Engine::gram` describes. The origin is operands[0].
   void (*gram)(const core::Operand* operands, int points, const std::int64_t* geometry, Range elements,
                double* out);

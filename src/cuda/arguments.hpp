@@ -125,6 +125,7 @@ struct BundleView {
 struct CombineArguments {
   BundleView bundle;
   const double* coefficients;
+  formats::Nudges nudges;
 };
 
 struct GramArguments {

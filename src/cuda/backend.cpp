@@ -114,7 +114,8 @@ class CudaBackend final : public core::Backend {
     table_.clear();
     const auto section = table_.add(coefficients);
     const BundleView view = upload(bundle);
-    launcher_.launch(kernel, divide_up(bundle.size, chunk_elements), CombineArguments{view, table_[section]});
+    launcher_.launch(kernel, divide_up(bundle.size, chunk_elements),
+                     CombineArguments{view, table_[section], bundle.nudges});
   }
 
   void gram(const core::Bundle& bundle, double* sums) override {

@@ -55,7 +55,8 @@ struct Engine::Impl {
   [[nodiscard]] std::optional<std::size_t> first_bad_gradient(const Step& ended);
   /// Fills `bundle`, and returns the back end to run it on.
   core::Backend& gather(const TensorView& lead, const char* lead_name, core::Access access,
-                        std::span<const TensorView> others, const char* name, const Execution& where);
+                        std::span<const TensorView> others, const char* name, const Execution& where,
+                        core::Order visit);
 };
 
 }  // namespace thalweg

@@ -1,5 +1,7 @@
 // Linear combinations and Gram matrices.
 
+#include <algorithm>
+
 #include "engine/impl.hpp"
 #include "plan/message.hpp"
 
@@ -9,12 +11,12 @@ using core::Access;
 
 core::Backend& Engine::Impl::gather(const TensorView& lead, const char* lead_name, Access access,
                                     std::span<const TensorView> others, const char* name,
-                                    const Execution& where) {
+                                    const Execution& where, core::Order visit) {
   step.reset();  // The back ends' tables are about to be overwritten.
   bundle.operands.clear();
   bundle.geometry.clear();
   bundle.size = lead.size;
-  core::ElementOrder order(lead, lead_name, core::Order::memory, bundle.geometry);
+  core::ElementOrder order(lead, lead_name, visit, bundle.geometry);
   core::check_floating(lead, lead_name);
   bundle.operands.push_back(order.operand(lead, lead_name, access));
   for (const TensorView& view : others) {
@@ -27,12 +29,17 @@ core::Backend& Engine::Impl::gather(const TensorView& lead, const char* lead_nam
 }
 
 void Engine::combine(std::span<const TensorView> inputs, std::span<const double> coefficients,
-                     const TensorView& out, const Execution& execution) {
+                     const TensorView& out, const Execution& execution, std::optional<Dither> dither) {
   if (inputs.empty() || inputs.size() != coefficients.size()) {
     refuse("a combination needs one coefficient for each input, and one input or more; got ", inputs.size(),
            " inputs and ", coefficients.size(), " coefficients");
   }
-  core::Backend& backend = impl_->gather(out, "output", Access::write, inputs, "input", execution);
+  const bool dithers = dither && is_16_bit_float(out.dtype) &&
+                       std::ranges::count(inputs, out.dtype, &TensorView::dtype) > 0 &&
+                       std::ranges::count_if(coefficients, [](double c) { return c != 0; }) > 1;
+  core::Backend& backend = impl_->gather(out, "output", Access::write, inputs, "input", execution,
+                                         dithers ? core::Order::logical : core::Order::memory);
+  impl_->bundle.nudges = dithers ? formats::Nudges::of(dither->seed, dither->first) : formats::Nudges{};
   const core::Bundle& bundle = impl_->bundle;
   if (bundle.size == 0) {
     return;
@@ -52,7 +59,8 @@ void Engine::gram(const TensorView& origin, std::span<const TensorView> points, 
   }
   const auto entries = static_cast<std::int64_t>(points.size() * gram_columns);
   void* out = core::packed(sums, "Gram matrix", DType::float64, entries, origin.device, Access::write);
-  core::Backend& backend = impl_->gather(origin, "origin", Access::read, points, "point", execution);
+  core::Backend& backend =
+      impl_->gather(origin, "origin", Access::read, points, "point", execution, core::Order::memory);
   if (origin.size > 0) {
     backend.gram(impl_->bundle, static_cast<double*>(out));
   }

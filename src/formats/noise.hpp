@@ -39,4 +39,27 @@ struct Noise {
 /// i takes stream i to round on from there to an 8-bit code.
 inline constexpr int fine_stream = 7;
 
+/// Noise for rounding that is done once, so that it must not be patterned along a tensor either.
+struct Nudges {
+  std::uint32_t start = 0;
+  bool present = false;
+
+  THALWEG_INLINE static Nudges of(std::uint32_t seed, std::int64_t first_element) {
+    return {mixed(seed + 1) + static_cast<std::uint32_t>(first_element), true};
+  }
+
+  /// In (−½, ½), and never so near its ends that a sum's last bit could move a number that fits exactly.
+  [[nodiscard]] THALWEG_INLINE double at(std::int64_t element) const {
+    return (static_cast<int>(mixed(start + static_cast<std::uint32_t>(element)) >> 16) - 32767.5) * 0x1p-16;
+  }
+
+ private:
+  /// MurmurHash3's finaliser.
+  THALWEG_INLINE static std::uint32_t mixed(std::uint32_t x) {
+    x = (x ^ x >> 16) * 0x85ebca6bU;
+    x = (x ^ x >> 13) * 0xc2b2ae35U;
+    return x ^ x >> 16;
+  }
+};
+
 }  // namespace thalweg::formats

@@ -28,6 +28,10 @@ constexpr std::size_t max_points = Engine::max_gram_points;
 /// A triangle flatter than this loses more than six digits of y to cancellation in float64.
 constexpr double least_height = 1e-5;
 
+/// A triangle that is higher than this share of its longest side is a plane even if rounding could account
+/// for it. Nearby 16-bit checkpoints differ by no more than rounding.
+constexpr double thin = 0.1;
+
 /// The error of an anchor as a share of its norm. For 16-bit weights it is one rounding at its worst, since
 /// real checkpoints can lie little farther apart than that. Wider ones can afford to allow for several.
 double rounding_of(DType dtype) {
@@ -64,7 +68,6 @@ struct Projector::Impl {
   std::vector<std::string> names;
   std::vector<Products> totals;  ///< In the order of the names.
   double squared_rounding = 0;
-  bool mixed_dtypes = false;
   Engine engine{};
   std::map<int, Scratch> scratch{};
 
@@ -152,7 +155,6 @@ void Projector::add(std::string_view name, std::span<const TensorView> tensors, 
                                           products[0].own + products[1].own - 2 * products[0].second,
                                           products[0].own + products[2].own - 2 * products[0].third});
     rounding = std::max(rounding, square(rounding_of(anchor.dtype)) * squared_norm);
-    impl.mixed_dtypes = impl.mixed_dtypes || anchor.dtype != tensors[0].dtype;
   }
   // Rounding accounts for no more than the anchors differ by, so a frozen tensor adds nothing.
   impl.squared_rounding += std::min(rounding, sides_of(products[1], products[2])[2]);
@@ -167,7 +169,6 @@ void Projector::merge(const Projector& other) {
     impl.totals[i] += other.impl_->totals[i];
   }
   impl.squared_rounding += other.impl_->squared_rounding;
-  impl.mixed_dtypes = impl.mixed_dtypes || other.impl_->mixed_dtypes;
 }
 
 Basis Projector::basis() const {
@@ -176,11 +177,8 @@ Basis Projector::basis() const {
   const Products& w3 = impl.totals[2];
   const std::array sides = sides_of(w2, w3);
   const double squared_height = sides[0] > 0 ? (w2.own * w3.own - square(w2.third)) / sides[2] : 0;
-  // Rounding to one dtype keeps the order of each element's three values, so it leaves the middle of three
-  // points on a line at an angle of 90° or more. An acute triangle is real, however small.
-  const bool acute = !impl.mixed_dtypes && sides[0] + sides[1] > 1.01 * sides[2];
   if (squared_height <= square(least_height) * sides[2] ||
-      (squared_height <= impl.squared_rounding && !acute)) {
+      squared_height <= std::min(impl.squared_rounding, square(thin) * sides[2])) {
     refuse(impl.names[0], ", ", impl.names[1], " and ", impl.names[2],
            " lie on a line, to within rounding, so they fix no plane: ",
            sides[0] > 0 ? "one may be an average of the other two" : "two of them are the same weights");

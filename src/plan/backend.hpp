@@ -13,6 +13,7 @@ struct Bundle {
   std::vector<Operand> operands;
   std::vector<std::int64_t> geometry;
   std::int64_t size = 0;
+  formats::Nudges nudges;  ///< For a 16-bit output.
 };
 
 /// The kernels of one device. Pointers are to that device's memory, and calls take effect in order.

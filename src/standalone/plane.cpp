@@ -129,7 +129,7 @@ void Plane::point(double x, double y, const Weights& out) {
   const std::array coefficients = impl.basis.coefficients(x, y);
   for (std::size_t i = 0; i < out.size(); ++i) {
     const std::array inputs{impl.anchors[0].views[i], impl.anchors[1].views[i], impl.anchors[2].views[i]};
-    impl.engine.combine(inputs, coefficients, out[i], impl.execution);
+    impl.engine.combine(inputs, coefficients, out[i], impl.execution, Dither{static_cast<std::uint32_t>(i)});
   }
 }
 

@@ -40,6 +40,39 @@ TEST_P(LinearKernels, KeepIdenticalInputsBitForBit) {
   }
 }
 
+TEST_P(LinearKernels, DitherMixesNeighboursWithoutBiasInAnyPieces) {
+  constexpr std::int64_t size = 40'000;
+  for (const auto& [dtype, step] : {std::pair{DType::bfloat16, 0x1p-7}, {DType::float16, 0x1p-10}}) {
+    for (const double low : {1.0, 2 - step, -1 - step}) {
+      const Tensor a(Doubles(size, low), dtype, device());
+      const Tensor b(Doubles(size, low + step), dtype, device());
+      const Tensor out(Doubles(size), dtype, device());
+      Engine().combine(std::array{a.view(), b.view()}, std::array{0.75, 0.25}, out.view(), {}, Dither{7});
+      const Doubles mixed = out.get();
+      const auto moved = std::ranges::count(mixed, low + step);
+      EXPECT_EQ(std::ranges::count(mixed, low), size - moved);
+      EXPECT_NEAR(static_cast<double>(moved) / size, 0.25, 0.01);
+
+      const std::array pieces{Tensor(Doubles(100, low), dtype, {}),
+                              Tensor(Doubles(100, low + step), dtype, {})};
+      Engine().combine(std::array{pieces[0].view(), pieces[1].view()}, std::array{0.75, 0.25},
+                       pieces[0].view(), {}, Dither{7, 333});
+      EXPECT_EQ(pieces[0].get(), Doubles(&mixed[333], &mixed[433]));
+
+      Engine().combine(std::array{a.view(), a.view()}, std::array{0.7, 0.3}, out.view(), {}, Dither{7});
+      EXPECT_EQ(out.get(), a.get());
+    }
+  }
+}
+
+TEST(HalfFloats, ConvertToAndFromNumbers) {
+  EXPECT_EQ(BFloat16(0.5F).bits, 0x3f00);
+  EXPECT_EQ(Float16(-2.0).bits, 0xc000);
+  EXPECT_EQ(float{BFloat16(0.3F)}, 0.30078125F);
+  EXPECT_EQ(float{Float16::from_bits(1)}, 0x1p-24F);
+  static_assert(!std::is_constructible_v<BFloat16, std::uint16_t> && std::is_trivially_copyable_v<BFloat16>);
+}
+
 TEST_P(LinearKernels, GramSubtractsFirstAndAdds) {
   constexpr std::size_t size = 70'003;
   std::deque<Tensor> points;

@@ -43,9 +43,9 @@ def test_in_the_pass_by_hook_and_by_hand_agree_with_the_definition(dtype, decay,
         options = {"start": 2, "every": 3}
         return SWA(model, optimizer, **options) if decay is None else EMA(model, optimizer, decay, **options)
 
-    # The second parameter has no gradient on some steps, and the third is in no optimizer.
+    # The second parameter has no gradient on some steps, and the third has none at all.
     model = model_of(torch.randn(700), torch.randn(3, 5), torch.randn(4), device=device, dtype=dtype)
-    ours, idle = optim.Adam(list(model)[:2], lr=0.1), torch.optim.SGD([parameter([0.0])])
+    ours, idle = optim.Adam(list(model)[:2], lr=0.1), torch.optim.SGD([model[2]])
     averages = [average(model, ours), average(model, idle), average(model)]
     history = []
     for number in range(1, 13):

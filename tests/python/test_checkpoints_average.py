@@ -80,7 +80,10 @@ def test_result_is_the_nearest_value_to_the_exact_sum(weights, dtype, shape):
     ):
         exact = sum(Fraction(weight) * Fraction(term) for weight, term in zip(weights, terms, strict=True))
         error, *others = (abs(exact - Fraction(x)) for x in (value, below, above))
-        assert error <= min(others) + Fraction(1e-13)
+        if dtype.itemsize == 2 and len(set(weights)) > 1:  # Rounding is stochastic.
+            assert below - 1e-13 < exact < above + 1e-13
+        else:
+            assert error <= min(others) + Fraction(1e-13)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.complex64])
@@ -196,8 +199,8 @@ def test_bad_options(options, message):
 def test_one_file_is_not_counted_twice_by_accident():
     scalars(a=0, b=3)
     Path("last").symlink_to("b")
-    refused(ValueError, "b is given twice", ["a", "b", "b"])
-    refused(ValueError, "last is the same checkpoint as b", ["a", "b", "last"])
+    assert averaged(["a", "b", "b"])["w"].item() == 1.5
+    assert averaged(["a", "b", "last"])["w"].item() == 1.5
     assert averaged(["a", "b", "b"], weights=[1, 1, 1])["w"].item() == 2
     assert averaged(["b", "b", "b"])["w"].item() == 3
 

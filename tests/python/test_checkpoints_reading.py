@@ -106,7 +106,7 @@ def test_format_is_told_by_contents():
     state = network().state_dict()
     save_file(prefixed("module.", state), "a.bin")
     torch.save(state, "a.safetensors")
-    refused("a.safetensors", "rename it")
+    assert_holds(open_checkpoint("a.safetensors"), state)
     torch.save({"model": state}, "old.pth", _use_new_zipfile_serialization=False)
     assert_holds(open_checkpoint("a.bin"), state)
     refused("old.pth", "before 1.6.*save it again")
@@ -233,8 +233,6 @@ def test_other_paths_are_refused():
     with zipfile.ZipFile("a.zip", "w") as archive:
         archive.writestr("notes/a.txt", "text")
     refused("a.zip", "archive that torch.save did not write")
-    torch.save(network().state_dict(), "a.pt", pickle_protocol=4)
-    refused("a.pt", "pickle protocol")
 
 
 @pytest.mark.parametrize("save", [save_file, torch.save])

@@ -70,7 +70,9 @@ def test_order_is_printed_with_the_coefficients(options, lines, value):
 
 def test_batch_norm_notice_and_quiet():
     torch.save(torch.nn.BatchNorm1d(2).state_dict(), "a.pt")
-    assert "statistics need recomputing" in run("a.pt").stdout
+    torch.save(torch.nn.BatchNorm1d(2).state_dict() | {"running_var": torch.zeros(2)}, "b.pt")
+    assert "statistics need recomputing" in run("a.pt", "b.pt").stdout
+    assert "statistics need recomputing" not in run("a.pt", "--force").stdout
     assert run("a.pt", "--force", "--quiet").output == ""
 
 

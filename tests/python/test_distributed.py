@@ -368,6 +368,36 @@ def test_fsdp1_saves_and_resumes(ranks, dtype, bits, use_orig_params):
     ranks.run(2, _fsdp1, dtype, bits, use_orig_params)
 
 
+def _applied_under_fsdp1(use_orig_params):
+    def wrapped(module):
+        return FullyShardedDataParallel(
+            module, device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+
+    model, alone = network(), network()
+    model[0] = wrapped(model[0])
+    inputs, outputs = torch.randn(4, 150), []
+    for one in (wrapped(model), alone):
+        optimizer = optim.SGD(one.parameters(), lr=0.01)
+        average = thalweg.SWA(one, optimizer)
+        for _ in range(3):
+            optimizer.zero_grad()
+            outputs.append(one.train()(inputs))
+            outputs[-1].square().mean().backward()
+            optimizer.step()
+            with torch.no_grad():
+                outputs.append(one.eval()(inputs))
+                with average.applied():
+                    outputs.append(one(inputs))
+    torch.testing.assert_close(outputs[:9], outputs[9:])
+    assert not torch.allclose(*outputs[-2:])
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_holds_the_average_only_inside_applied(ranks, use_orig_params):
+    ranks.run(2, _applied_under_fsdp1, use_orig_params)
+
+
 def _applied(wrap):
     def with_batch_norm():
         return network().insert(1, nn.BatchNorm1d(67))

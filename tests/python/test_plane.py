@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -103,6 +103,9 @@ def test_two_checkpoints_and_their_rounded_mean(dtype, gap, size, order, wide_en
     a = torch.randn(size, dtype=torch.float64)
     a, b = (w if wide_ends else w.to(dtype) for w in (a, a + gap * torch.randn(size)))
     weights = [a, b, ((a.double() + b.double()) / 2).to(dtype)]
+    sides = sorted(float((weights[i].double() - weights[i - 1].double()).norm()) for i in range(3))
+    squared_area = (4 * (sides[0] * sides[1]) ** 2 - (sides[0] ** 2 + sides[1] ** 2 - sides[2] ** 2) ** 2) / 4
+    assume(squared_area <= (0.099 * sides[2] ** 2) ** 2)  # Rounding may have moved it well off the line.
     with pytest.raises(ValueError, match="lie on a line"):
         Plane(*({"w": weights[i]} for i in order))
 
@@ -126,8 +129,9 @@ def test_modules_state_dicts_and_files_agree_and_leave_out_statistics(tmp_path):
     assert Plane(*models[:3]).project(models[3]) == expected
     plane = Plane(models[0].state_dict(), models[1].state_dict(), tmp_path / "c.pt")
     assert plane.project(nn.DataParallel(models[3])) == expected
-    models[3].load_state_dict(plane.point(1, 1))
-    assert torch.equal(models[3][1].running_var, models[0][1].running_var)
+    models[3].load_state_dict(plane.point(*plane.anchors[1][:2]))
+    assert torch.equal(models[3][1].running_var, models[1][1].running_var)
+    assert plane.point(-1e6, 1e6)["1.running_var"].min() > 0
 
 
 def test_buffers_and_excluded_tensors_are_outside_the_vector():

@@ -13,6 +13,12 @@ from thalweg import Surface
 from thalweg.cli import app
 
 ANCHORS = ["a.pt", "b.pt", "c.pt"]
+WITH_NORM = """
+def with_norm():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3, affine=False))
+    model.w = torch.nn.Parameter(torch.zeros(3))
+    return model
+"""
 SCRIPT = """
 import pathlib, torch
 
@@ -59,7 +65,7 @@ def test_plane_resumes_and_plot_redraws():
     assert run(*command).exit_code == 130
     assert not Path("s.json").exists()
     assert "above: loss 27" in run(*command).stdout
-    assert Path("calls").stat().st_size == 8 + 9 + 2
+    assert Path("calls").stat().st_size == 8 + 9 + 2 + 2
     assert not Path("s.json.progress").exists()
     assert Surface.load("s.json").values["loss"][1][1] == pytest.approx(10.25)
     assert run("plot", "s.json", "-o", "again.svg").exit_code == 0
@@ -94,7 +100,7 @@ def test_the_example_file_runs():
 )
 def test_errors_take_one_line_and_write_nothing(arguments, error):
     Path("empty.py").touch()
-    Path("norm.py").write_text(SCRIPT + "def build_model(): return torch.nn.BatchNorm1d(3)")
+    Path("norm.py").write_text(SCRIPT + "def build_model(): return with_norm()\n" + WITH_NORM)
     Path("other.py").write_text(SCRIPT + "def build_model(): return torch.nn.Linear(1, 1)")
     before = set(Path().iterdir())
     result = run(*arguments.split())

@@ -178,23 +178,23 @@ def test_bad_arguments(arguments, error):
         flat_plane().evaluate(**{"model": Vector(0, 0, 0), "measure": squared_norm} | arguments)
 
 
-def test_resuming_repeats_only_the_first_point(tmp_path):
+def test_resuming_repeats_only_a_few_points(tmp_path):
     model, path, rest = Vector(7, 8, 9), tmp_path / "progress", Failing()
     with pytest.raises(KeyboardInterrupt):
         flat_plane().evaluate(model, Failing(after=12), 4, resume=path)
     assert model.w.tolist() == [7, 8, 9]
     path.write_bytes(path.read_bytes()[:-3])
     surface = flat_plane().evaluate(model, rest, 4, resume=path)
-    assert rest.calls == 1 + (6 + 16 - 11)
+    assert rest.calls == 3 + (6 + 16 - 11)
     assert surface.values["loss"] == pytest.approx(surface.x**2 + surface.y[:, None] ** 2)
-    again = flat_plane().evaluate(model, Failing(after=1), 4, resume=path)
+    again = flat_plane().evaluate(model, Failing(after=4), 4, resume=path)
     assert np.array_equal(again.values["loss"], surface.values["loss"])
 
 
 def test_version_one_of_the_progress_file_resumes(tmp_path):
     path, rest = shutil.copy(FIXTURES / "surface-v1.progress", tmp_path), Failing()
     surface = flat_plane().evaluate(Vector(0, 0, 0), rest, 2, margin=0, resume=path)
-    assert rest.calls == 3
+    assert rest.calls == 3 + 2
     assert surface.values["loss"] == pytest.approx(np.array([[0, 25], [16, 41]]))
 
 

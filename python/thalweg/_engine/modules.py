@@ -1,8 +1,7 @@
-"""Borrowing a user's model: finding its parameters, and giving it back exactly as it was."""
+"""What we need to know of a user's model: its wrappers, its shards and its modes."""
 
-import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,56 +22,78 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def sharded_modules(model: nn.Module) -> list[Any]:
-    """The modules under FSDP2, which hold gathered copies of their parameters until `reshard()`."""
+    """The modules under FSDP, which hold gathered copies of their parameters until `reshard()`."""
     fsdp = sys.modules.get("torch.distributed.fsdp")  # Importing it is slow, and its users already have.
-    return [] if fsdp is None else [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)]
+    kinds = () if fsdp is None else (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
+    return [module for module in model.modules() if isinstance(module, kinds)] if kinds else []
 
 
 def reshard(model: nn.Module) -> None:
     for module in sharded_modules(model):
-        module.reshard()
+        if hasattr(type(module), "reshard"):
+            module.reshard()
+        elif module._is_root is not None and (handle := module._handle) is not None:
+            _reshard_fsdp1(module, handle)
 
 
-def assign(target: Tensor, source: Tensor) -> None:
-    """Copy a local shard's values into a tensor, rounding to nearest."""
-    shard = local(target)
+def _reshard_fsdp1(module: Any, handle: Any) -> None:
+    """FSDP1 has no public call for this. Between a forward pass and its backward pass it gathers again."""
+    is_idle = module.training_state.name == "IDLE"
+    if is_idle and handle.uses_sharded_strategy and not handle.needs_unshard():
+        sys.modules["torch.distributed.fsdp._runtime_utils"]._reshard(module, handle, True)
+
+
+def copy_into(shard: Tensor, source: Tensor) -> None:
+    """Call it with autograd off."""
     if shard.layout == torch.strided and 0 in shard.stride():
         # An expanded buffer, such as position ids, can be written only through its distinct elements.
         distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in shard.stride())
         shard, source = shard.detach()[distinct], source[distinct]
-    with torch.inference_mode() if shard.is_inference() else torch.no_grad():
-        shard.copy_(source)
+    shard.copy_(source)
+
+
+def assign(target: Tensor, source: Tensor) -> None:
+    """Copy a local shard's values into a tensor, rounding to nearest."""
+    with torch.inference_mode() if local(target).is_inference() else torch.no_grad():
+        copy_into(local(target), source)
     mark_written(target)
 
 
-@contextlib.contextmanager
-def restoring(model: nn.Module, params: Iterable[Tensor] = (), *, via_cpu: bool = False) -> Iterator[None]:
-    """On exit, also by an exception, put back these parameters and the model's buffers and modes."""
-    modules = list(model.modules())
-    modes = [module.training for module in modules]
-    buffers = [dict(module._buffers) for module in modules]
-    tensors = [*params, *model.buffers()]
-    copies = [local(tensor).detach().to("cpu" if via_cpu else tensor.device, copy=True) for tensor in tensors]
-    try:
-        yield
-    finally:
-        reshard(model)
-        if model.training != modes[0]:
-            model.train(modes[0])  # Some modules merge weights or keep a cache while they evaluate.
-        for module, mode, own in zip(modules, modes, buffers, strict=True):
+def acts_on_mode(module: nn.Module) -> bool:
+    """Whether `train()` or `eval()` may do more than set a flag, such as fold a weight or drop a cache."""
+    kind = type(module)
+    return (
+        kind.train is not nn.Module.train
+        or kind.eval is not nn.Module.eval
+        or not {"train", "eval"}.isdisjoint(vars(module))
+        or "training" not in vars(module)  # TorchScript keeps it elsewhere.
+    )
+
+
+class Modes:
+    """Switches a model between training and evaluation. The root comes first in `modules`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = list(model.modules())
+        self.matter = any(map(acts_on_mode, self.modules))
+
+    def get(self) -> list[bool]:
+        return [module.training for module in self.modules]
+
+    def switch(self, training: bool) -> None:
+        """As the model's own `train()` or `eval()` does, which may keep some modules as they are."""
+        if self.matter:
+            self.modules[0].train() if training else self.modules[0].eval()
+        else:
+            self.set([training] * len(self.modules))
+
+    def set(self, modes: Sequence[bool]) -> None:
+        if not self.matter:
+            for module, mode in zip(self.modules, modes, strict=True):
+                vars(module)["training"] = mode
+            return
+        self.switch(modes[0])
+        for module, mode in zip(self.modules, modes, strict=True):
             if module.training != mode:
+                module.train() if mode else module.eval()
                 module.training = mode
-            for key in [key for key in dict(module._buffers) if key not in own]:
-                del module._buffers[key]  # A forward pass may have added or replaced some.
-            for key, buffer in own.items():
-                module._buffers[key] = buffer
-        for tensor, copy in zip(tensors, copies, strict=True):
-            _put_back(tensor, copy)
-
-
-def _put_back(tensor: Tensor, copy: Tensor) -> None:
-    shard = local(tensor)
-    if (shard.shape, shard.dtype) != (copy.shape, copy.dtype):
-        tensor.data = copy.to(shard.device)  # It was resized or cast in the meantime.
-    else:
-        assign(tensor, copy)

@@ -1,11 +1,11 @@
 """The two kernels that averaging and the plane are built on."""
 
+import zlib
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from thalweg import _core
-from thalweg._engine.tensors import mark_written
 
 
 class Combiner:
@@ -21,10 +21,23 @@ class Combiner:
     def __reduce__(self) -> tuple[type["Combiner"], tuple[()]]:
         return Combiner, ()
 
-    def combine(self, inputs: Sequence[Tensor], coefficients: Sequence[float], out: Tensor) -> Tensor:
-        """Set `out` to the weighted sum, added in float64 and rounded once. It may be one of the inputs."""
-        self._engine.combine(inputs, coefficients, out)
-        mark_written(out)
+    def combine(
+        self,
+        inputs: Sequence[Tensor],
+        coefficients: Sequence[float],
+        out: Tensor,
+        *,
+        dither: str | None = None,
+        first: int = 0,
+    ) -> Tensor:
+        """Set `out` to the weighted sum, added in float64 and rounded once. It may be one of the inputs.
+
+        With `dither`, the tensor's name, 16-bit inputs are mixed without bias, as `Engine::combine`
+        describes. `first` is where these views start in the whole tensor. A caller who writes a model's
+        tensor must then call `mark_written`.
+        """
+        seed = None if dither is None else zlib.crc32(dither.encode(errors="backslashreplace"))
+        self._engine.combine(inputs, coefficients, out, seed, first)
         return out
 
     def gram(self, origin: Tensor, points: Sequence[Tensor], sums: Tensor) -> None:

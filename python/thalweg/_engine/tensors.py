@@ -34,7 +34,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def mark_written(tensor: Tensor) -> None:
-    """Tell autograd that a weight has changed, and make autocast forget its copy of the old one."""
-    torch.autograd.graph.increment_version((tensor, local(tensor)))
+def mark_written(*tensors: Tensor) -> None:
+    """Tell autograd that weights have changed, and make autocast forget its copies of the old ones."""
+    torch.autograd.graph.increment_version([*tensors, *(local(one) for one in tensors if is_sharded(one))])
     torch.clear_autocast_cache()

@@ -1,6 +1,5 @@
 """SWA and EMA."""
 
-import contextlib
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,9 +10,12 @@ from torch import Tensor, nn
 from thalweg import _core
 from thalweg._engine import modules, shards
 from thalweg._engine.accumulators import Accumulators
+from thalweg._engine.loan import lent
 from thalweg._engine.step import Driver, Work
 from thalweg._engine.tensors import is_sharded, local, not_compiled
+from thalweg._uninterrupted import uninterrupted
 from thalweg.averaging import _follow
+from thalweg.averaging._copied import copied_state_dicts
 from thalweg.averaging._sawtooth import SawtoothLR
 from thalweg.averaging._tracked import Tracked
 from thalweg.optim._base import Optimizer
@@ -57,7 +59,7 @@ class Average:
         self._sampling = Accumulators(decay, start, every, on_cpu=device is not None)
         self._tracked = Tracked(self._model, params, self._sampling)
         self._driver = Driver()
-        self._is_applied = False
+        self._is_applied = self._has_stepped = self._is_checked = False
         self._start_following()
 
     def _start_following(self) -> None:
@@ -82,10 +84,22 @@ class Average:
         self._optimizer = self._stop = None
 
     def update(self) -> None:
-        """With no optimizer, count a step and sample it if it is due. With one, take an extra sample now."""
-        self._sample(forced=self._optimizer is not None)
+        """With no optimizer, count a step and sample it if it is due.
 
-    @contextlib.contextmanager
+        With one, take an extra sample now, unless the step just taken was sampled already.
+        """
+        follows_a_step, self._has_stepped = self._has_stepped, False
+        if self._optimizer is None:
+            self._sample(forced=False)
+        elif not (follows_a_step and self._last_step_was_sampled()):
+            self._sample(forced=True)
+
+    def _last_step_was_sampled(self) -> bool:
+        sampling = self._sampling
+        since = int(sampling.counts[0]) - sampling.start
+        return sampling.due and since > 0 and since % sampling.every == 0
+
+    @uninterrupted
     def applied(self) -> Iterator[None]:
         """Let the model hold the average. On exit its parameters, buffers and modes are as they were."""
         self._check_not_applied("apply it again")
@@ -96,12 +110,17 @@ class Average:
                 f"start={sampling.start} and every={sampling.every}"
                 + ("" if self._schedule is None else ", at the schedule's low points")
             )
-        params = self._tracked.refresh()
-        with modules.restoring(self._model, params, via_cpu=self._sampling.on_cpu):
+        on_cpu = self._sampling.on_cpu
+        pairs = [(param, self._sampling.fit(index)) for index, param in enumerate(self._tracked.refresh())]
+        pairs = [(param, average) for param, average in pairs if not _has_stood_still(param, average)]
+        params = [param for param, _ in pairs]
+        with (
+            lent(self._model, params, via_cpu=on_cpu) as loan,
+            copied_state_dicts(self._model, params, on_cpu),
+        ):
             self._is_applied = True
             try:
-                for index, param in enumerate(params):
-                    modules.assign(param, self._sampling.fit(index))
+                loan.write(pairs)
                 yield
             finally:
                 self._is_applied = False
@@ -154,7 +173,7 @@ class Average:
             raise ValueError(
                 f"the saved counts are {counts}; they must be the steps seen and the samples taken"
             )
-        if odd := sorted(params.keys() ^ saved["weights"].keys()):
+        if odd := sorted(params.keys() ^ (saved["weights"].keys() - self._tracked.left_alone)):
             raise ValueError(
                 f"{len(odd)} parameters are in only the model or the saved average, such as '{odd[0]}'"
             )
@@ -191,7 +210,11 @@ class Average:
 
     def _plan(self, *, forced: bool) -> Accumulators:
         self._check_not_applied("take a sample" if forced else "step")
-        self._tracked.refresh()
+        params = self._tracked.refresh()
+        if self._optimizer is not None and not forced:
+            if not self._is_checked:
+                _follow.check_shared(params, self._optimizer)
+            self._has_stepped = self._is_checked = True
         self._sampling.forced = forced
         self._sampling.due = forced or self._is_due()
         return self._sampling
@@ -204,13 +227,22 @@ class Average:
         return self._plan(forced=False)
 
     @not_compiled
-    def _sample(self, *, forced: bool, skipped: Tensor | None = None) -> None:
+    def _sample(self, *, forced: bool, skipped: Tensor | None = None, by: object = None) -> None:
         # Our optimizers' state has the part of each 16-bit weight that the weight itself cannot hold.
-        state = self._optimizer.state if isinstance(self._optimizer, Optimizer) else {}
+        optimizer = self._optimizer if by is None else by
+        state = optimizer.state if isinstance(optimizer, Optimizer) else {}
         self._driver.run(Work(self._describe, state, [self._plan(forced=forced)], found_inf=skipped))
 
     def _describe(self, param: Tensor) -> str:
         return next(f"parameter '{name}'" for name, other in self._named_params().items() if other is param)
+
+
+def _has_stood_still(param: Tensor, average: Tensor) -> bool:
+    """If so it is left alone. Its bits may be packed codes, and a NaN among those would not survive."""
+    if param.requires_grad:
+        return False
+    weight = local(param).detach()
+    return bool(((average.to(weight.device, weight.dtype) == weight) | weight.isnan()).all())
 
 
 class SWA(Average):

@@ -1,7 +1,7 @@
 """Recomputes batch-norm statistics, which an average of weights does not have."""
 
-import contextlib
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from thalweg._engine import modules, shards
+from thalweg._engine.loan import Loan, lent
+from thalweg._engine.tensors import mark_written
+from thalweg._uninterrupted import uninterrupted
 
 Forward = Callable[[Any, Any], object]
 
@@ -32,49 +35,102 @@ def update_bn(
     """Set the model's batch-norm statistics from one pass over training data, weighting batches by size.
 
     A batch is a tensor, or a tuple or list that starts with one; it is moved to `device`, by default the
-    model's. For any other batch, pass `forward(model, batch)`. Under DDP or FSDP2, or with a
+    model's. For any other batch, pass `forward(model, batch)`. Under DDP or FSDP, or with a
     `process_group`, every rank must call this, and all get the statistics of all the batches.
 
-    Nothing else in the model changes, and after an error nothing does.
+    A layer that is in evaluation mode while the model trains, or that the model's own `train()` keeps so, is
+    frozen and stays as it is. Nothing else in the model changes, and after an error nothing does.
     """
-    layers = batch_norm_layers(model)
-    if not layers:
+    if not batch_norm_layers(model):
         return
     if process_group is None:
         process_group = _group_of(model)
     model = modules.unwrapped(model)
-    if device is None:
-        device = next(model.parameters(), next(model.buffers())).device
+    frozen = frozen_layers(model)
+    recount = Recount(
+        model, [layer for layer in batch_norm_layers(model) if layer not in frozen], forward, device
+    )
+    with lent(model, model.parameters(), recount.attach) as loan, torch.no_grad():
+        loan.to_training()
+        recount.gather(loader)
+    recount.settle(process_group)
+    with _all_at_once(recount):
+        pass
 
-    with modules.restoring(model), contextlib.ExitStack() as undo, torch.no_grad():
-        model.train()
-        layers = [layer for layer in layers if layer.training]  # A model's own train() may keep some frozen.
-        if not layers:
-            return
-        tallies = [_Tally(layer) for layer in layers]
-        for layer, tally in zip(layers, tallies, strict=True):
-            undo.callback(setattr, layer, "momentum", layer.momentum)
-            undo.enter_context(layer.register_forward_hook(tally.add_batch))
-            layer.momentum = 1.0  # The running statistics then are the last batch's own.
-            layer.reset_running_stats()
-        for batch in loader:
-            forward(model, batch) if forward else model(_input_of(batch).to(device))
 
-    for tally in tallies if process_group is not None else ():
-        tally.add_other_ranks(process_group)
-    if not any(tally.batches for tally in tallies):
-        raise ValueError(
-            "no batch reached a batch-norm layer: the loader is empty, or is an iterator that is used up"
+@uninterrupted
+def _all_at_once(recount: "Recount") -> Iterator[None]:
+    recount.write()
+    yield
+
+
+def frozen_layers(model: nn.Module) -> list[_NormBase]:
+    """Those that were switched to evaluation on their own."""
+    return [layer for layer in batch_norm_layers(model) if model.training and not layer.training]
+
+
+class Recount:
+    """Recomputes some layers' statistics, as often as is needed, in a model that is lent."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[_NormBase],
+        forward: Forward | None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        self._model = model
+        self._frozen = [layer for layer in batch_norm_layers(model) if layer not in layers]
+        self._tallies = [_Tally(layer) for layer in layers]
+        self._counted: list[_Tally] = []
+        self._forward = forward
+        self._device = (
+            next(itertools.chain(model.parameters(), model.buffers())).device if device is None else device
         )
-    for tally in tallies:
-        tally.write()
+
+    def attach(self, loan: Loan) -> None:
+        for tally in self._tallies:
+            loan.undo.callback(setattr, tally.layer, "momentum", tally.layer.momentum)
+            loan.undo.enter_context(tally.layer.register_forward_hook(tally.add_batch))
+            tally.layer.momentum = 1.0  # The running statistics then are the last batch's own.
+
+    def gather(self, loader: Iterable[Any]) -> None:
+        """Run the batches. The model must be in training mode, and anything in it may change."""
+        for layer in self._frozen:
+            layer.eval()
+        for tally in self._tallies:
+            tally.start()
+        try:
+            for batch in loader if any(tally.is_open for tally in self._tallies) else ():
+                self._forward(self._model, batch) if self._forward else self._model(
+                    _input_of(batch).to(self._device)
+                )
+        finally:
+            self._counted = [tally for tally in self._tallies if tally.is_open]
+            for tally in self._counted:
+                tally.is_open = False
+
+    def settle(self, process_group: "dist.ProcessGroup | None" = None) -> None:
+        for tally in self._counted if process_group is not None else ():
+            tally.add_other_ranks(process_group)
+        if self._counted and not any(tally.batches for tally in self._counted):
+            raise ValueError(
+                "no batch reached a batch-norm layer: the loader is empty, or is an iterator that is used up"
+            )
+
+    def write(self) -> None:
+        """A layer that no batch reached keeps what it had."""
+        with torch.inference_mode():
+            mark_written(*(tensor for tally in self._counted if tally.batches for tensor in tally.write()))
 
 
 def _group_of(model: nn.Module) -> "dist.ProcessGroup | None":
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return module.process_group
-    if modules.sharded_modules(model):
+    if sharded := modules.sharded_modules(model):
+        if not hasattr(type(sharded[0]), "reshard"):
+            return sharded[0].process_group  # type: ignore[no-any-return]
         modules.reshard(model)
         mesh = next(param.device_mesh for param in model.parameters() if hasattr(param, "device_mesh"))
         return shards.group_of(mesh)
@@ -94,29 +150,38 @@ def _input_of(batch: Any) -> Tensor:
 class _Tally:
     """One layer's sums over batches, in float64 whatever its own dtype."""
 
-    def __init__(self, layer: _NormBase) -> None:
-        assert layer.running_mean is not None
-        self._layer = layer
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
         self._sums = layer.running_mean.new_zeros((2, layer.num_features), dtype=torch.float64)
-        self._examples = 0
-        self.batches = 0
+        self._mean, self._variance = self._sums
+        self._examples = self.batches = 0
+        self.is_open = False
+
+    def start(self) -> None:
+        self.is_open = self.layer.training  # A model's own train() may keep it frozen.
+        self._examples = self.batches = 0
+        if self.is_open:
+            self._sums.zero_()
+            self.layer.running_mean.zero_()  # A momentum of 1 would not clear a NaN.
+            self.layer.running_var.zero_()
 
     def add_batch(self, layer: Any, _inputs: object, output: Tensor) -> None:
-        self._sums[0].add_(layer.running_mean, alpha=len(output))
-        self._sums[1].add_(layer.running_var, alpha=len(output))
-        self._examples += len(output)
-        self.batches += len(output) > 0
+        if self.is_open and (size := output.shape[0]):
+            self._mean.add_(layer.running_mean, alpha=size)
+            self._variance.add_(layer.running_var, alpha=size)
+            self._examples += size
+            self.batches += 1
 
     def add_other_ranks(self, group: "dist.ProcessGroup | None") -> None:
         both = torch.cat([self._sums.flatten(), self._sums.new_tensor([self._examples, self.batches])])
         dist.all_reduce(both, group=group)
-        self._sums = both[:-2].view(2, -1)
+        self._sums.copy_(both[:-2].view(2, -1))
         self._examples, self.batches = (int(count) for count in both[-2:])
 
-    def write(self) -> None:
-        """A layer that no batch reached keeps what it had."""
-        layer: Any = self._layer
-        if self.batches:
-            modules.assign(layer.running_mean, self._sums[0] / self._examples)
-            modules.assign(layer.running_var, self._sums[1] / self._examples)
-            layer.num_batches_tracked.fill_(self.batches)
+    def write(self) -> tuple[Tensor, ...]:
+        layer, (mean, variance) = self.layer, self._sums / self._examples
+        return (
+            layer.running_mean.copy_(mean),
+            layer.running_var.copy_(variance),
+            layer.num_batches_tracked.fill_(self.batches),
+        )

@@ -1,11 +1,13 @@
 """Ties an average to an optimizer's steps."""
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from thalweg._engine.step import Follower
 from thalweg._engine.tensors import local, not_compiled
@@ -16,15 +18,27 @@ class Sampler(Follower, Protocol):
     """What the hooks ask of an average."""
 
     def _check_not_applied(self, action: str) -> None: ...
-    def _sample(self, *, forced: bool, skipped: Tensor | None = None) -> None: ...
+    def _sample(self, *, forced: bool, skipped: Tensor | None = None, by: object = None) -> None: ...
+
+
+_WRAPPERS = {
+    "AcceleratedOptimizer": "optimizer",
+    "LightningOptimizer": "optimizer",
+    "DPOptimizer": "original_optimizer",
+}
 
 
 def real_optimizer(optimizer: Any) -> torch.optim.Optimizer:
-    """The optimizer inside the wrappers of accelerate and Lightning, which may not step it on every call."""
-    while any(
-        cls.__name__ in ("AcceleratedOptimizer", "LightningOptimizer") for cls in type(optimizer).__mro__
-    ):
-        optimizer = optimizer.optimizer
+    """The optimizer inside a wrapper, such as accelerate's, which may not step it on every call."""
+    for cls in type(optimizer).__mro__:
+        if cls.__name__ in _WRAPPERS:
+            return real_optimizer(getattr(optimizer, _WRAPPERS[cls.__name__]))
+    if isinstance(optimizer, torch.optim.Optimizer) and not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        # Some other wrapper, which never ran its base class's constructor.
+        inner = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
+        if len(inner) != 1:
+            raise TypeError(f"a {type(optimizer).__name__} takes no hooks: pass the optimizer that it wraps")
+        return real_optimizer(inner[0])
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer or None"
@@ -44,53 +58,102 @@ def has_gradient(optimizer: torch.optim.Optimizer) -> bool:
     return any(grad is not None and local(grad).any() for grad in grads)
 
 
+def _ids(optimizer: torch.optim.Optimizer) -> set[int]:
+    return {id(param) for group in optimizer.param_groups for param in group["params"]}
+
+
+def check_shared(params: Iterable[Tensor], optimizer: torch.optim.Optimizer) -> None:
+    if _ids(optimizer).isdisjoint(map(id, params)):
+        raise ValueError(
+            "the average's model shares no parameter with its optimizer, so it would never move. Give it the "
+            "model that is trained, and not a copy; or leave out the optimizer, and call update() "
+            "after each step"
+        )
+
+
 def follow(average: Sampler, optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     """Start following, and return the call that stops it. The optimizer does not keep the average alive."""
-    if isinstance(optimizer, Optimizer):
-        optimizer._followers.add(average)
-        reference: Any = weakref.ref(average)
-        return lambda: optimizer._followers.discard(reference())
-    return weakref.finalize(average, _Hooks(weakref.proxy(average), optimizer).remove)
+    _watch_all_optimizers()
+    _watches[average] = _Watch(optimizer)
+    reference: Any = weakref.ref(average)
+    followers = optimizer._followers if isinstance(optimizer, Optimizer) else weakref.WeakSet[Follower]()
+    followers.add(average)
+
+    def stop() -> None:
+        _watches.pop(reference(), None)
+        followers.discard(reference())
+
+    return stop
 
 
-class _Hooks:
-    """Samples after any other optimizer's step."""
+class _Watch:
+    """Samples after the steps that our own pass does not.
 
-    def __init__(self, average: Sampler, optimizer: torch.optim.Optimizer) -> None:
-        self._average = average
-        self._pending = self._may_be_dummy = False
+    Those are the followed optimizer's if it is not ours, and those of any that has taken its place: a new one
+    over the same parameters, or the one inside a wrapper whose own `step` is never called. Steps nest, as
+    when a wrapper or a subclass calls another, and then count once.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._followed = weakref.ref(optimizer)
+        self._stands_in: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._stepping: int | None = None  # The optimizer whose step is to be sampled.
+        self._in_followed_step = self._may_be_dummy = False
         self._skipped_before: Tensor | None = None
-        self._handles = [
-            optimizer.register_step_pre_hook(self._before),
-            optimizer.register_step_post_hook(self._after),
-        ]
 
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    @not_compiled
-    def _before(self, optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
-        self._average._check_not_applied("step the optimizer")
-        self._pending = True
+    def before(self, average: Sampler, optimizer: torch.optim.Optimizer) -> None:
+        if (followed := self._followed()) is optimizer:
+            self._in_followed_step = True
+            if isinstance(optimizer, Optimizer):
+                self._stepping = None
+                return
+        elif followed is None or self._in_followed_step or not self._replaces(optimizer, followed):
+            return
+        average._check_not_applied("step the optimizer")
+        self._stepping = id(optimizer)
         self._may_be_dummy = may_be_dummy_step(optimizer)
         self._skipped_before = _skipped_steps(optimizer)
 
-    @not_compiled
-    def _after(self, optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
-        # A subclass that calls super().step() fires each hook twice.
-        if not self._pending:
+    def after(self, average: Sampler, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer is self._followed():
+            self._in_followed_step = False
+        if self._stepping != id(optimizer):
             return
-        self._pending = False
+        self._stepping = None
         if self._may_be_dummy and not has_gradient(optimizer):  # Only now has a closure made the gradients.
             return
         skipped = getattr(optimizer, "found_inf", None)  # GradScaler sets this on fused optimizers.
         if self._skipped_before is not None and (now := _skipped_steps(optimizer)) is not None:
             skipped = now - self._skipped_before.to(now.device)
-        self._average._sample(forced=False, skipped=None if skipped is None else torch.as_tensor(skipped))
+        average._sample(
+            forced=False, skipped=None if skipped is None else torch.as_tensor(skipped), by=optimizer
+        )
+
+    def _replaces(self, optimizer: torch.optim.Optimizer, followed: torch.optim.Optimizer) -> bool:
+        if optimizer not in self._stands_in:
+            new, old = _ids(optimizer), _ids(followed)
+            self._stands_in[optimizer] = new <= old or old <= new
+        return self._stands_in[optimizer]
+
+
+_watches: weakref.WeakKeyDictionary[Sampler, _Watch] = weakref.WeakKeyDictionary()
+
+
+@not_compiled
+def _tell(
+    event: Callable[[_Watch, Sampler, torch.optim.Optimizer], None], optimizer: torch.optim.Optimizer
+) -> None:
+    for average, watch in list(_watches.items()):
+        event(watch, average, optimizer)
+
+
+@functools.cache
+def _watch_all_optimizers() -> None:
+    register_optimizer_step_pre_hook(lambda optimizer, *_: _tell(_Watch.before, optimizer))
+    register_optimizer_step_post_hook(lambda optimizer, *_: _tell(_Watch.after, optimizer))
 
 
 def _skipped_steps(optimizer: torch.optim.Optimizer) -> Tensor | None:
-    """The count of one of ours inside a ZeroRedundancyOptimizer."""
-    inner = getattr(optimizer, "optim", None)
+    """The count of one of ours, which may be inside a ZeroRedundancyOptimizer."""
+    inner = getattr(optimizer, "optim", optimizer)
     return inner.skipped_steps if isinstance(inner, Optimizer) else None

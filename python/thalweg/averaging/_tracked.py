@@ -6,10 +6,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from thalweg import _core
 from thalweg._engine import modules
 from thalweg._engine.accumulators import Accumulators
+from thalweg._roles import Role, roles_of
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def _is_opaque(param: Tensor) -> bool:
+    """A frozen tensor subclass, such as torchao's quantised weights."""
+    return not param.requires_grad and _core.kind_of(type(param)) is _core.Kind.foreign
 
 
 class Tracked:
@@ -21,9 +28,12 @@ class Tracked:
         self._takes_all = chosen is None
         self._holders: list[dict[str, Any]] = []
         self._held: list[object] = []
+        self.left_alone: set[str] = set()
+        """The names of the parameters that are not weights."""
         found = self._find()
         if chosen is not None:
-            wanted = {id(param): param for param in chosen}
+            skipped = {id(param) for param in model.parameters()} - set(map(id, found.values()))
+            wanted = {id(param) for param in chosen if id(param) not in skipped}
             found = {name: param for name, param in found.items() if id(param) in wanted}
             if len(found) != len(wanted):
                 raise ValueError("params holds a tensor that is not a floating-point parameter of the model")
@@ -50,11 +60,15 @@ class Tracked:
 
     def _find(self) -> dict[str, Tensor]:
         modules.reshard(self._model)
-        return {
+        named = {
             ".".join(part for part in name.split(".") if part not in _WRAPPERS): param
             for name, param in self._model.named_parameters()
-            if (param.is_floating_point() or param.is_complex()) and param.dtype.itemsize > 1
         }
+        roles = roles_of(named, named)
+        self.left_alone = {
+            name for name, param in named.items() if roles[name] is not Role.weight or _is_opaque(param)
+        }
+        return {name: param for name, param in named.items() if name not in self.left_alone}
 
     def _match(self, found: dict[str, Tensor]) -> None:
         """A parameter is the same one if it is the same object, as after pruning, or has the same name."""

@@ -2,20 +2,36 @@
 
 import dataclasses
 import fnmatch
+import functools
 import json
+import math
+import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from thalweg._progress import progress_bar
-from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
-from thalweg.checkpoints._combine import Column, combine_columns
-from thalweg.checkpoints._match import match_checkpoints
-from thalweg.checkpoints._open import open_checkpoint
-from thalweg.checkpoints._output import Output, check_output
-from thalweg.checkpoints._recipe import Recipe, make_recipe
-from thalweg.checkpoints._safetensors import DTYPES
+import torch
 
+from thalweg._progress import progress_bar
+from thalweg._roles import Role, roles_of
+from thalweg.checkpoints._adapters import Adapters
+from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry, all_equal
+from thalweg.checkpoints._combine import Column, combine_columns
+from thalweg.checkpoints._folder import parts_of
+from thalweg.checkpoints._match import match_tensors, renamed_like
+from thalweg.checkpoints._open import open_checkpoint, open_part
+from thalweg.checkpoints._output import Output, Section, check_output, is_folder
+from thalweg.checkpoints._recipe import Recipe, make_recipe
+from thalweg.checkpoints._safetensors import DTYPES, Writer
+from thalweg.checkpoints._settings import check_settings, check_vocabularies
+
+_DTYPES = {
+    "float64": torch.float64,
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+}
+_DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _RECORD_KEY = "thalweg.average"
 _RECORD_VERSION = 1
 
@@ -28,17 +44,23 @@ class AverageSummary:
     inputs: tuple[Path, ...]
     """Those that were used, in the order of `coefficients`."""
     coefficients: tuple[float, ...]
+    repeats: tuple[tuple[Path, Path], ...]
+    """Each input that was not counted, with the one whose weights it repeats."""
     averaged: tuple[str, ...]
     copied: tuple[str, ...]
-    """Integer, boolean and quantised tensors, which are the last input's."""
+    """Integer, boolean, derived and quantised tensors, which are the last input's."""
     promoted: tuple[str, ...]
     """Tensors whose dtype differs between the inputs, written in one that holds them all."""
+    partial: tuple[str, ...]
+    """Tensors that only some inputs have, such as a fine-tune's head, and that are the average of those."""
     ignored: tuple[str, ...]
     """Values among the weights that are not tensors, and so are not in the output."""
     left_out: tuple[str, ...]
-    """For an output folder, what the input folder holds that was not copied."""
+    """The tensors and files that an input holds and the output does not."""
     stale_batch_norm: bool
-    """Whether there are batch-norm statistics, which `thalweg.update_bn` should now recompute."""
+    """Whether batch-norm statistics differed, so that `thalweg.update_bn` should now recompute them."""
+    truncation_error: float | None
+    """With `rank`, what was dropped of the adapters' mean update, as a share of its norm."""
 
 
 def average_checkpoints(
@@ -52,6 +74,8 @@ def average_checkpoints(
     keep_order: bool = False,
     key: str | None = None,
     exclude: Sequence[str] = (),
+    dtype: torch.dtype | str | None = None,
+    rank: int | None = None,
     force: bool = False,
     progress: bool = True,
 ) -> AverageSummary:
@@ -67,6 +91,8 @@ def average_checkpoints(
         keep_order: For `ema` and `last`, take the inputs as oldest first, and do not sort them by name.
         key: Where in a nested `torch.save` file the weights are, if there are several candidates.
         exclude: Shell-style patterns for the names of tensors to leave out.
+        dtype: That of the output's floating-point tensors. By default, the inputs'.
+        rank: For LoRA adapters, truncate their mean to this rank. By default it is exact.
         force: Replace an existing output.
         progress: Show a bar on stderr, if that is a terminal.
 
@@ -78,59 +104,196 @@ def average_checkpoints(
     After any error or interruption the output is as it was.
     """
     recipe = make_recipe(
-        inputs, weights=weights, normalize=normalize, ema=ema, last=last, keep_order=keep_order
+        inputs, weights=weights, normalize=normalize, ema=ema, last=last, keep_order=keep_order, key=key
     )
-    return write_average(recipe, Path(output), key=key, exclude=exclude, force=force, progress=progress)
+    return write_average(
+        recipe, Path(output), key=key, exclude=exclude, dtype=dtype, rank=rank, force=force, progress=progress
+    )
 
 
 def write_average(
-    recipe: Recipe, path: Path, *, key: str | None, exclude: Sequence[str], force: bool, progress: bool
+    recipe: Recipe,
+    path: Path,
+    *,
+    key: str | None,
+    exclude: Sequence[str],
+    dtype: torch.dtype | str | None,
+    rank: int | None,
+    force: bool,
+    progress: bool,
 ) -> AverageSummary:
+    dtype = None if dtype is None else _dtype_named(dtype)
+    if rank is not None and operator.index(rank) < 1:
+        raise ValueError(f"rank must be 1 or more; got {rank}")
     check_output(path, recipe.given, force=force)
-    checkpoints = [open_checkpoint(given, key) for given in recipe.inputs]
-    if key not in (None, ".") and all(checkpoint.key is None for checkpoint in checkpoints):
+    sets, like, unmatched = _open_sets(recipe.inputs, key, whole=is_folder(path))
+    if key not in (None, ".") and all(checkpoint.key is None for each in sets for checkpoint in each):
         raise ValueError(f"the key {key!r} chooses nothing: every input holds bare weights")
-    checkpoints = match_checkpoints(_without(checkpoints, [exclude] if isinstance(exclude, str) else exclude))
-    output = Output(path, checkpoints)
-    columns, implied = _columns(checkpoints, [output.template] if output.template else checkpoints)
-    metadata = _shared_metadata(checkpoints) | implied
-    metadata |= {"format": "pt", _RECORD_KEY: _record(recipe, checkpoints)}
+    if is_folder(path) and sets[0][like].folder is None:
+        raise ValueError(
+            f"{path}: an output folder takes its configuration from an input folder, and there is none; "
+            "for one file, end the name with .safetensors"
+        )
+    check_vocabularies([checkpoint.folder for checkpoint in sets[0] if checkpoint.folder is not None])
+    sets = _without(sets, [exclude] if isinstance(exclude, str) else exclude)
+    averages = [_Average(each, recipe, like, dtype, rank, in_folder=is_folder(path)) for each in sets]
+    if rank is not None and not any(average.adapters.factors for average in averages):
+        raise ValueError("rank is for LoRA adapters, and the inputs hold none")
+
+    output = Output(path, sets[0][like].folder if is_folder(path) else None)
+    sections = [average.section for average in averages]
+    size = sum(column.nbytes for section in sections for column in section.columns)
     with (
-        output.open(columns, metadata, force=force) as write,
-        progress_bar("Averaging", sum(column.nbytes for column in columns), show=progress) as advance,
+        output.open(sections, force=force) as writers,
+        progress_bar("Averaging", size, show=progress) as advance,
     ):
-        combine_columns(columns, recipe.coefficients, write, advance)
+        for section, own in zip(sections, writers, strict=True):
+            combine_columns(section.columns, functools.partial(_write, own), advance)
+
+    def names(chosen: Callable[[Column], object]) -> tuple[str, ...]:
+        return tuple(
+            one.prefix + column.name for one in averages for column in one.section.columns if chosen(column)
+        )
+
+    inputs = [(one.prefix, checkpoint) for one in averages for checkpoint in one.checkpoints]
+    errors = [error for one in averages if (error := one.adapters.truncation_error) is not None]
     return AverageSummary(
         output=path,
         inputs=recipe.inputs,
         coefficients=recipe.coefficients,
-        averaged=tuple(column.name for column in columns if column.averaged),
-        copied=tuple(column.name for column in columns if not column.averaged),
-        promoted=tuple(column.name for column in columns if len(column.dtypes) > 1),
-        ignored=tuple(dict.fromkeys(name for checkpoint in checkpoints for name in checkpoint.ignored)),
-        left_out=tuple(output.left_out),
-        stale_batch_norm=any(column.name.rpartition(".")[2] == "running_var" for column in columns),
+        repeats=recipe.repeats,
+        averaged=names(lambda column: column.averaged),
+        copied=names(lambda column: not column.averaged),
+        promoted=names(lambda column: len(column.dtypes) > 1 and dtype is None),
+        partial=tuple(
+            dict.fromkeys(prefix + name for prefix, one in inputs for name in sorted(one.borrowed))
+        ),
+        ignored=tuple(dict.fromkeys(prefix + name for prefix, one in inputs for name in one.ignored)),
+        left_out=tuple(
+            dict.fromkeys(
+                [
+                    *(prefix + name for prefix, one in inputs for name in one.left_out),
+                    *unmatched,
+                    *output.left_out,
+                ]
+            )
+        ),
+        stale_batch_norm=bool(
+            names(lambda column: column.name.endswith("running_var") and not all_equal(column.entries))
+        ),
+        truncation_error=max(errors, default=None),
     )
 
 
-def _without(checkpoints: list[Checkpoint], patterns: Sequence[str]) -> list[Checkpoint]:
-    names = {name for checkpoint in checkpoints for name in checkpoint.entries}
+def _write(writers: Mapping[str, Writer], name: str, start: int, values: torch.Tensor) -> None:
+    writers[name].write(name, start, values)
+
+
+def _dtype_named(dtype: torch.dtype | str) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {name!r}")
+    return _DTYPES[name]
+
+
+def _open_sets(
+    paths: Sequence[Path], key: str | None, *, whole: bool
+) -> tuple[list[list[Checkpoint]], int, list[str]]:
+    """Every input's sets of weights, the index of the one to imitate, and the variants that some lack."""
+    if not (whole and all(path.is_dir() for path in paths)):
+        opened = [open_checkpoint(path, key) for path in paths]
+        folders = [index for index, checkpoint in enumerate(opened) if checkpoint.folder is not None]
+        return [opened], folders[-1] if whole and folders else -1, []
+    parts = [{part: part for part in parts_of(path)} for path in paths]
+    if all(len(own) == 1 for own in parts):
+        return [[open_checkpoint(path, key) for path in paths]], -1, []
+    shared = [part for part in parts[-1] if all(part in own for own in parts)]
+    unmatched = {
+        part: path for path, own in zip(paths, parts, strict=True) for part in own if part not in shared
+    }
+    for part, having in unmatched.items():
+        if not any((part.place, part.stem) == (other.place, other.stem) for other in shared):
+            lacking = next(path for path, own in zip(paths, parts, strict=True) if part not in own)
+            raise CheckpointError(f"{lacking}: lacks the weights {part}, which {having} has")
+    sets = [
+        [open_part(path, own[part], key) for path, own in zip(paths, parts, strict=True)] for part in shared
+    ]
+    return sets, -1, list(map(str, unmatched))
+
+
+class _Average:
+    """The plan for one set of weights."""
+
+    def __init__(
+        self,
+        checkpoints: list[Checkpoint],
+        recipe: Recipe,
+        like: int,
+        dtype: torch.dtype | None,
+        rank: int | None,
+        *,
+        in_folder: bool,
+    ) -> None:
+        template = checkpoints[like]
+        part = template.part if in_folder else None
+        self.prefix = "" if part is None or (part.place == Path() and part.variant is None) else f"{part}:"
+        check_settings(checkpoints, but_scale=True)
+        checkpoints = [renamed_like(checkpoint, template) for checkpoint in checkpoints]
+        self.adapters = Adapters(checkpoints, recipe.coefficients, like, rank, has_config=in_folder)
+        factors = self.adapters.factors
+        self.checkpoints = match_tensors(
+            [_keeping(c, c.entries.keys() - factors.keys()) for c in checkpoints], like
+        )
+        matched = self.checkpoints[like]
+        dtype = dtype if part is None or part.variant is None else None  # A variant is named after its dtype.
+        columns, implied = _columns(
+            self.checkpoints, recipe.coefficients, [matched] if in_folder else self.checkpoints, dtype
+        )
+        columns += [Column(name, (entry,), (1.0,), Role.weight, dtype) for name, entry in factors.items()]
+        metadata = (
+            _shared_metadata(checkpoints)
+            | implied
+            | {"format": "pt", _RECORD_KEY: _record(recipe, checkpoints)}
+        )
+        kinds = {
+            column.dtype
+            for column in columns
+            if column.role is Role.weight and column.dtypes != {column.dtype}
+        }
+        settings = self.adapters.config | (
+            {"dtype": str(kinds.pop()).removeprefix("torch.")} if len(kinds) == 1 else {}
+        )
+        self.section = Section(
+            dataclasses.replace(matched, entries={**template.entries, **matched.entries}),
+            columns,
+            metadata,
+            settings,
+        )
+
+
+def _keeping(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    entries = {name: entry for name, entry in checkpoint.entries.items() if name in names}
+    return dataclasses.replace(checkpoint, entries=entries, implied=checkpoint.implied.intersection(entries))
+
+
+def _without(sets: list[list[Checkpoint]], patterns: Sequence[str]) -> list[list[Checkpoint]]:
+    names = {name for each in sets for checkpoint in each for name in checkpoint.entries}
     kept = set(names)
     for pattern in patterns:
         matching = {name for name in names if fnmatch.fnmatchcase(name, pattern)}
         if not matching:
             raise ValueError(f"no tensor matches the excluded pattern {pattern!r}")
         kept -= matching
-    if not kept:
+    if any(kept.isdisjoint(each[-1].entries) for each in sets):
         raise ValueError("every tensor is excluded")
-    return [
-        dataclasses.replace(checkpoint, entries={n: e for n, e in checkpoint.entries.items() if n in kept})
-        for checkpoint in checkpoints
-    ]
+    return [[_keeping(checkpoint, kept) for checkpoint in each] for each in sets]
 
 
 def _columns(
-    checkpoints: Sequence[Checkpoint], models: Sequence[Checkpoint]
+    checkpoints: Sequence[Checkpoint],
+    coefficients: Sequence[float],
+    models: Sequence[Checkpoint],
+    dtype: torch.dtype | None,
 ) -> tuple[list[Column], dict[str, str]]:
     """The tensors to write, and each tied name to drop with the one that is kept.
 
@@ -139,6 +302,7 @@ def _columns(
     tied: dict[tuple[Entry, ...], list[str]] = {}
     for name in checkpoints[-1].entries:
         tied.setdefault(tuple(checkpoint.entries[name] for checkpoint in checkpoints), []).append(name)
+    roles = [roles_of(checkpoint.entries) for checkpoint in checkpoints]
     columns = []
     implied: dict[str, str] = {}
     for entries, names in tied.items():
@@ -147,8 +311,15 @@ def _columns(
                 raise CheckpointError(
                     f"{entry.source}: tensor {names[0]!r} is {entry.dtype}, which cannot be written"
                 )
+        role = Role.code if any(own[names[0]] is Role.code for own in roles) else roles[-1][names[0]]
+        having = [
+            index for index, checkpoint in enumerate(checkpoints) if names[0] not in checkpoint.borrowed
+        ]
+        share = math.fsum(coefficients[index] for index in having)
+        factor = math.fsum(coefficients) / share if share and len(having) < len(checkpoints) else 1.0
+        made_of = tuple(entries[i] for i in having), tuple(factor * coefficients[i] for i in having)
         stored = [name for name in names if not all(name in model.implied for model in models)] or names[:1]
-        columns += [Column(name, entries) for name in stored]
+        columns += [Column(name, *made_of, role, dtype, min(names)) for name in stored]
         implied |= {name: stored[0] for name in names if name not in stored}
     return columns, implied
 

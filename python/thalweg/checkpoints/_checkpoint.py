@@ -3,15 +3,41 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from thalweg._roles import same_bits
+
 
 class CheckpointError(ValueError):
     """A checkpoint cannot be read or does not fit the others. The message names it and the cause."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One set of weights in a Hugging Face folder. Equal parts of two folders play the same role."""
+
+    place: Path
+    """The subfolder, as a relative path."""
+    stem: str
+    """`model`, `diffusion_pytorch_model` or `adapter_model`."""
+    variant: str | None
+    file: Path = dataclasses.field(compare=False)
+    """What its library loads: the weights, or the index of their shards."""
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.stem == "adapter_model"
+
+    @property
+    def config_name(self) -> str:
+        return "adapter_config.json" if self.is_adapter else "config.json"
+
+    def __str__(self) -> str:
+        return str(self.place / self.file.name)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -31,6 +57,24 @@ class Entry(abc.ABC):
         """Fill `out`, a flat, contiguous CPU tensor of this dtype, with the elements from `start` on."""
 
 
+def all_equal(entries: Sequence[Entry]) -> bool:
+    """Bit for bit. Most tensors that differ do so at once, so it starts with a short read."""
+    first, *others = dict.fromkeys(entries)
+    if any((other.dtype, other.shape) != (first.dtype, first.shape) for other in others):
+        return False
+    start = 0
+    while others and start < first.numel:
+        count = min(first.numel - start, 1 << 20 if start else 256)
+        ours, theirs = torch.empty((2, count), dtype=first.dtype, device="cpu")
+        first.read_into(start, ours)
+        for other in others:
+            other.read_into(start, theirs)
+            if not same_bits(ours, theirs):
+                return False
+        start += count
+    return True
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
     """Named tensors that are read on demand. It holds no file open, and threads may share it."""
@@ -43,10 +87,16 @@ class Checkpoint:
     """The names that are not stored, but known to be tied to one that is."""
     ignored: tuple[str, ...] = ()
     """The names of values among the weights that are not tensors."""
+    left_out: tuple[str, ...] = ()
+    """The tensors that lie beside the weights in the file, or that matching it with others has dropped."""
+    borrowed: frozenset[str] = frozenset()
+    """The names that it lacks, such as a head's. Their entries are from one that it was matched with."""
     key: str | None = None
     """Where in a nested file the weights were found."""
     folder: Path | None = None
     """The Hugging Face folder, if it is one."""
+    part: Part | None = None
+    """Which of a folder's sets of weights it is. A file that lies in such a folder has one too."""
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The notes in a safetensors file's header."""
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from thalweg._engine.sums import Combiner
+from thalweg._roles import Role, same_bits
 from thalweg.checkpoints._checkpoint import CheckpointError, Entry
 
 PIECE = 1 << 19  # Elements. Long enough to hide Python's overhead, and near the size of a core's cache.
@@ -22,10 +23,15 @@ _WIDEST = 8  # Bytes of an element that safetensors can hold.
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """One tensor, in every checkpoint."""
+    """One tensor of the output, and what it is made from."""
 
     name: str
     entries: tuple[Entry, ...]
+    coefficients: tuple[float, ...]
+    role: Role
+    wanted_dtype: torch.dtype | None = None
+    seed_name: str = ""
+    """One name for all those that are tied to it."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -35,41 +41,36 @@ class Column:
     def dtypes(self) -> set[torch.dtype]:
         return {entry.dtype for entry in self.entries}
 
+    @property
+    def averaged(self) -> bool:
+        return self.role in (Role.weight, Role.statistic)
+
     @cached_property
     def dtype(self) -> torch.dtype:
-        """The result's: the narrowest that holds every input's."""
-        return reduce(torch.promote_types, self.dtypes) if self.averaged else self.entries[-1].dtype
+        """The result's. By default, the narrowest that holds every input's."""
+        own = reduce(torch.promote_types, self.dtypes) if self.averaged else self.entries[-1].dtype
+        return self.wanted_dtype or own if own.is_floating_point and self.role is not Role.code else own
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @cached_property
-    def averaged(self) -> bool:
-        return all((d.is_floating_point or d.is_complex) and d.itemsize > 1 for d in self.dtypes)
-
-    @property
-    def quantised(self) -> bool:
-        """Whether it holds codes that mean nothing without their scales, unlike a counter or a mask."""
-        if self.averaged or torch.bool in self.dtypes:
-            return False
-        last = self.name.rpartition(".")[2]
-        named = "weight" in last or last.endswith(("qzeros", "blocks", "W_q"))
-        return (named and len(self.shape) > 0) or any(dtype.is_floating_point for dtype in self.dtypes)
+    def dither(self) -> str | None:
+        """With equal coefficients, rounding to nearest favours no input."""
+        return None if len(set(self.coefficients)) == 1 else self.seed_name
 
 
 Write = Callable[[str, int, Tensor], None]
 
 
-def combine_columns(
-    columns: Sequence[Column], coefficients: Sequence[float], write: Write, advance: Callable[[float], None]
-) -> None:
+def combine_columns(columns: Sequence[Column], write: Write, advance: Callable[[float], None]) -> None:
     """Call `write(name, start, values)` for every piece, from several threads, and `advance(bytes)` after."""
     local = threading.local()
 
     def start_thread() -> None:
         torch.set_num_threads(1)  # Each has a piece of its own, so that reading and writing overlap too.
-        local.worker = _Worker(coefficients)
+        local.worker = _Worker()
 
     def work(column: Column, start: int, count: int) -> int:
         values: Tensor = local.worker.piece(column, start, count)
@@ -117,8 +118,7 @@ class _Buffer:
 class _Worker:
     """One thread's buffers. A piece that it returns lasts until it is asked for the next."""
 
-    def __init__(self, coefficients: Sequence[float]) -> None:
-        self._coefficients = list(coefficients)
+    def __init__(self) -> None:
         self._combiner = Combiner()
         self._inputs = [_Buffer() for _ in range(_GROUP)]
         self._sum = _Buffer(torch.complex128.itemsize)
@@ -128,22 +128,24 @@ class _Worker:
         if not column.averaged:
             return self._copy(column, start, count)
         out = self._combine(column, start, count)
-        if not all(map(math.isfinite, torch.aminmax(_real(out)))):
+        if not all(map(math.isfinite, torch.aminmax(_real(out)))) and not self._is_constant(
+            column, start, out
+        ):
             self._settle_non_finite(column, start, out)
         return out
 
     def _copy(self, column: Column, start: int, count: int) -> Tensor:
         *earlier, last = column.entries
         out = self._out.read(last, start, count)
-        for entry in earlier if column.quantised else ():
+        for entry in earlier if column.role is Role.code else ():
             values = self._inputs[0].read(entry, start, count)
-            if entry.dtype != last.dtype or not torch.equal(values.view(torch.uint8), out.view(torch.uint8)):
+            if not same_bits(values, out):
                 raise CheckpointError(
                     f"{entry.source}: tensor {column.name!r} ({entry.dtype}) differs from that in "
                     f"{last.source} ({last.dtype}), and quantised weights cannot be averaged; "
                     "use the checkpoints from before quantisation"
                 )
-        return out
+        return out.to(column.dtype)
 
     def _combine(self, column: Column, start: int, count: int) -> Tensor:
         dtype = column.dtype
@@ -156,9 +158,21 @@ class _Worker:
                 out = self._out.view(dtype, count)
             else:
                 out = self._sum.view(torch.promote_types(dtype, torch.float64), count)
-            self._combiner.combine(carried + inputs, [1.0] * len(carried) + self._coefficients[group], out)
+            coefficients = [1.0] * len(carried) + list(column.coefficients[group])
+            self._combiner.combine(carried + inputs, coefficients, out, dither=column.dither, first=start)
             carried = [out]
         return carried[0]
+
+    def _is_constant(self, column: Column, start: int, out: Tensor) -> bool:
+        """Copy a piece that is the same in several inputs. Packed codes may look like NaN here and there."""
+        first, *others = column.entries
+        values = self._inputs[0].read(first, start, len(out))
+        if not others or values.dtype != out.dtype or not 0 < values.isnan().sum() < len(out):
+            return False
+        if not all(same_bits(values, self._inputs[1].read(other, start, len(out))) for other in others):
+            return False
+        out.copy_(values)
+        return True
 
     def _settle_non_finite(self, column: Column, start: int, out: Tensor) -> None:
         """Keep infinities on which all inputs agree, as in an attention mask. Otherwise name the cause."""

@@ -1,24 +1,98 @@
 """Checking that checkpoints are of one model."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError
+from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, all_equal
+from thalweg.checkpoints._folder import config_of
+from thalweg.checkpoints._names import is_dropped_on_loading, rename_like
+from thalweg.checkpoints._settings import check_settings, check_vocabularies
 
 
-def match_checkpoints(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+def match_checkpoints(checkpoints: Sequence[Checkpoint], like: int = -1) -> list[Checkpoint]:
     """Return them with the same names and shapes, or raise an error that names the file and the tensor.
 
     safetensors files keep one name of a tied weight. If another checkpoint shows the tie, the missing names
-    are added. Floating-point dtypes may differ between checkpoints; others may not.
+    are added. Floating-point dtypes may differ between checkpoints; others may not. Folders must agree in
+    their settings and vocabularies. Those of transformers may differ as a base and its fine-tune do, and then
+    get the names and the heads of the checkpoint at index `like`.
     """
-    ties = list(dict.fromkeys(group for checkpoint in checkpoints for group in checkpoint.ties))
-    matched = [_with_ties(checkpoint, ties) for checkpoint in checkpoints]
+    check_settings(checkpoints)
+    check_vocabularies([checkpoint.folder for checkpoint in checkpoints if checkpoint.folder is not None])
+    return match_tensors(checkpoints, like)
+
+
+def match_tensors(checkpoints: Sequence[Checkpoint], like: int) -> list[Checkpoint]:
+    wanted = checkpoints[like].entries
+    if any(checkpoint.entries.keys() != wanted.keys() for checkpoint in checkpoints):
+        of_transformers = any("model_type" in config_of(checkpoint.part) for checkpoint in checkpoints)
+        checkpoints = [renamed_like(c, checkpoints[like], prefixes=of_transformers) for c in checkpoints]
+        checkpoints = _with_heads(_tied_alike(checkpoints), like) if of_transformers else checkpoints
+    matched = _tied_alike(checkpoints)
     for other in matched[1:]:
         _check_names(matched[0], other)
         _check_names(other, matched[0])
         _check_entries(matched[0], other)
     return matched
+
+
+def renamed_like(checkpoint: Checkpoint, other: Checkpoint, *, prefixes: bool = False) -> Checkpoint:
+    names = rename_like(checkpoint.entries, other.entries, prefixes=prefixes)
+    entries = {names[name]: entry for name, entry in checkpoint.entries.items()}
+    implied, borrowed = (
+        frozenset(map(names.__getitem__, own)) for own in (checkpoint.implied, checkpoint.borrowed)
+    )
+    return dataclasses.replace(checkpoint, entries=entries, implied=implied, borrowed=borrowed)
+
+
+def _tied_alike(checkpoints: Sequence[Checkpoint], more: Sequence[tuple[str, ...]] = ()) -> list[Checkpoint]:
+    ties = list(dict.fromkeys([*more, *(group for checkpoint in checkpoints for group in checkpoint.ties)]))
+    return [_with_ties(checkpoint, ties) for checkpoint in checkpoints]
+
+
+def _with_heads(checkpoints: Sequence[Checkpoint], like: int) -> list[Checkpoint]:
+    """Let them differ in heads, which are modules beside the body, and in constants that loading drops."""
+    shared = set.intersection(*(set(checkpoint.entries) for checkpoint in checkpoints))
+    if not shared:
+        return list(checkpoints)
+    checkpoints = _tied_alike(checkpoints, [tie for one in checkpoints for tie in _hidden_ties(one, shared)])
+    shared = set.intersection(*(set(checkpoint.entries) for checkpoint in checkpoints))
+    body = {name.partition(".")[0] for name in shared} - {
+        "cls",
+        "lm_head",
+    }  # These hold several, or a tied one.
+
+    def may_lack(name: str) -> bool:
+        parts = name.split(".")
+        return parts[0] not in body or "pooler" in parts[:2] or is_dropped_on_loading(name)
+
+    wanted = checkpoints[like].entries
+    result = []
+    for checkpoint in checkpoints:
+        extra = [name for name in checkpoint.entries if name not in wanted and may_lack(name)]
+        lacking = {
+            name: entry for name, entry in wanted.items() if name not in checkpoint.entries and may_lack(name)
+        }
+        entries = {name: entry for name, entry in checkpoint.entries.items() if name not in extra} | lacking
+        result.append(
+            dataclasses.replace(
+                checkpoint,
+                entries=entries,
+                implied=checkpoint.implied.difference(extra),
+                left_out=(*checkpoint.left_out, *(name for name in extra if name not in checkpoint.implied)),
+                borrowed=checkpoint.borrowed.union(lacking),
+            )
+        )
+    return result
+
+
+def _hidden_ties(checkpoint: Checkpoint, shared: set[str]) -> Iterator[tuple[str, str]]:
+    """A tied matrix may be stored twice in one file, and once in another."""
+    for name, entry in checkpoint.entries.items():
+        for other in sorted(shared) if name not in shared and len(entry.shape) == 2 else ():
+            if all_equal([entry, checkpoint.entries[other]]):
+                yield other, name
+                break
 
 
 def _with_ties(checkpoint: Checkpoint, ties: Sequence[tuple[str, ...]]) -> Checkpoint:

@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError
@@ -36,6 +37,51 @@ def with_plain_names(checkpoint: Checkpoint) -> Checkpoint:
     entries = {plain[name]: checkpoint.entries[name] for name in names}
     implied = frozenset(plain[name] for name in names if name in checkpoint.implied)
     return dataclasses.replace(checkpoint, entries=entries, implied=implied)
+
+
+_DROPPED = re.compile(
+    r"(.*\.)?(position_ids|token_type_ids|inv_freq|masked_bias|(attn|crossattention|attn\.attention)\.bias"
+    r"|EncDecAttention\.relative_attention_bias\.weight)"
+)
+
+
+def is_dropped_on_loading(name: str) -> bool:
+    """Constants that older releases of transformers saved, and that later ones ignore."""
+    return _DROPPED.fullmatch(name) is not None
+
+
+def _spelling(name: str) -> str:
+    """Without a live adapter's name, which peft does not save, or BERT's old names in a layer norm."""
+    name = re.sub(r"(\.(?:lora_[A-Za-z_]+|ia3_l|modules_to_save))\.default(?![^.])", r"\1", name)
+    name = name.replace(".modules_to_save.", ".")
+    return re.sub(
+        r"(?<=LayerNorm\.)(gamma|beta)$", lambda old: "weight" if old[0] == "gamma" else "bias", name
+    )
+
+
+def rename_like(names: Collection[str], wanted: Collection[str], *, prefixes: bool = True) -> dict[str, str]:
+    """Map each name to the wanted one that stands for the same tensor, or else to itself.
+
+    With `prefixes`, either side may have a first part that the other lacks, as `transformer.h.0` is a base's
+    `h.0`.
+    """
+    by_spelling = {_spelling(name): name for name in wanted} | {name: name for name in wanted}
+
+    def attempt(add: str, remove: str) -> dict[str, str]:
+        found = {name: by_spelling.get(add + _spelling(name).removeprefix(remove)) for name in names}
+        return {name: new for name, new in found.items() if new is not None}
+
+    best = {name: name for name in names if name in by_spelling and by_spelling[name] == name}
+    if len(best) < len(names):
+        best = attempt("", "") | best
+    if prefixes and wanted and len(best) < len(names) / 2:
+        commonest = [
+            Counter(name.partition(".")[0] for name in side).most_common(1)[0][0] for side in (wanted, names)
+        ]
+        added, removed = attempt(f"{commonest[0]}.", ""), attempt("", f"{commonest[1]}.")
+        best |= added if len(added) > len(removed) else removed
+    is_clear = len({best.get(name, name) for name in names}) == len(names)
+    return {name: best.get(name, name) if is_clear else name for name in names}
 
 
 def natural_order(paths: Iterable[AnyPath]) -> list[AnyPath]:

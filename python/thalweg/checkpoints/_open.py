@@ -1,17 +1,14 @@
 """Telling what a path holds, and putting a Hugging Face folder's shards together."""
 
 import dataclasses
-import json
 import os
 from pathlib import Path, PurePosixPath
 
-from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
-from thalweg.checkpoints._folder import INDEX_SUFFIX, weights_file
+from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry, Part
+from thalweg.checkpoints._folder import is_index, only_part, part_at, read_json
 from thalweg.checkpoints._names import with_plain_names
 from thalweg.checkpoints._safetensors import read_safetensors
 from thalweg.checkpoints._torch_file import read_torch_file
-
-_MAX_INDEX_BYTES = 100_000_000  # The format's own limit on a header.
 
 
 def open_checkpoint(path: str | os.PathLike[str], key: str | None = None) -> Checkpoint:
@@ -20,17 +17,22 @@ def open_checkpoint(path: str | os.PathLike[str], key: str | None = None) -> Che
     `key` says where in a nested `torch.save` file the weights are, such as `"ema"` or `"model/student"`.
     It is needed only if there are several candidates, and a file of bare weights ignores it.
     """
-    given = Path(path)
+    return open_part(Path(path), None, key)
+
+
+def open_part(given: Path, part: Part | None, key: str | None) -> Checkpoint:
+    """With no `part`, a folder must hold only one."""
     try:
-        file = weights_file(given) if given.is_dir() else given
-        sharded = file.name.endswith(INDEX_SUFFIX)
-        checkpoint = _read_shards(file) if sharded else _read_file(file, key)
+        part = part or (only_part(given) if given.is_dir() else part_at(given))
+        file = given if part is None else part.file
+        checkpoint = _read_shards(file) if is_index(file) else _read_file(file, key)
     except OSError as error:
         raise CheckpointError(f"{error.filename or given}: {error.strerror or error}") from error
     if not checkpoint.entries:
         raise CheckpointError(f"{given}: holds no weights")
-    folder = file.parent if sharded or file != given else None
-    return with_plain_names(dataclasses.replace(checkpoint, label=str(given), folder=folder))
+    folder = given if given.is_dir() else given.parent if is_index(file) else None
+    label = given if part is None or not given.is_dir() else given / part.place
+    return with_plain_names(dataclasses.replace(checkpoint, label=str(label), folder=folder, part=part))
 
 
 def _read_file(path: Path, key: str | None) -> Checkpoint:
@@ -46,8 +48,6 @@ def _read_file(path: Path, key: str | None) -> Checkpoint:
     if head[8:9] == b"{":
         return read_safetensors(path)
     if head.startswith(b"PK\x03\x04"):
-        if path.suffix == ".safetensors":  # `torch.load` goes by this suffix.
-            raise CheckpointError(f"{path}: was written by torch.save, despite its name; rename it to .pt")
         return read_torch_file(path, key)
     if head.startswith(b"\x80"):
         raise CheckpointError(
@@ -80,12 +80,8 @@ def _read_shards(index: Path) -> Checkpoint:
 
 
 def _weight_map(index: Path) -> dict[str, str]:
-    if index.stat().st_size > _MAX_INDEX_BYTES:
-        raise CheckpointError(f"{index}: an index may have up to {_MAX_INDEX_BYTES:,} bytes")
-    try:
-        contents = json.loads(index.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{index}: is not valid JSON ({error})") from error
+    index.stat()
+    contents = read_json(index)
     files = contents.get("weight_map") if isinstance(contents, dict) else None
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise CheckpointError(f"{index}: has no 'weight_map' from tensor names to file names")

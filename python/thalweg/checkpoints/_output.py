@@ -1,89 +1,141 @@
 """Where an average goes: one safetensors file, or a folder laid out like one of the inputs."""
 
 import contextlib
+import dataclasses
+import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-
-from torch import Tensor
+from typing import Any
 
 from thalweg._whole_file import check_target, whole_file
 from thalweg.checkpoints import _folder
 from thalweg.checkpoints._checkpoint import Checkpoint
-from thalweg.checkpoints._combine import Column, Write
+from thalweg.checkpoints._combine import Column
 from thalweg.checkpoints._names import CHECKPOINT_SUFFIXES
 from thalweg.checkpoints._safetensors import Writer
 
 
+def is_folder(path: Path) -> bool:
+    return path.suffix != ".safetensors"
+
+
 def check_output(path: Path, inputs: Sequence[Path], *, force: bool) -> None:
     """Refuse what can be refused before anything is read."""
-    if path.suffix != ".safetensors" and path.suffix in CHECKPOINT_SUFFIXES:
+    if is_folder(path) and path.suffix in CHECKPOINT_SUFFIXES:
         raise ValueError(f"{path}: the output is in the safetensors format; end its name with .safetensors")
     target = path.resolve()
     for given in inputs:
-        source = given.resolve()
-        overwritten = path.exists() and _folder.holds_weights(path.name) and path.parent.resolve() == source
-        if source.is_relative_to(target) or given.parent.resolve().is_relative_to(target) or overwritten:
+        folder = given.parent if _folder.is_index(given) else given
+        files = (
+            [file for file in folder.rglob("*") if file.is_symlink() or _folder.holds_weights(file.name)]
+            if path.exists() and folder.is_dir()
+            else []
+        )
+        own = [file for file in files if not is_folder(path) or file.is_symlink() or file.parent == folder]
+        needed = (stop for file in (given, *own) for stop in _stops(file))
+        if given.parent.resolve().is_relative_to(target) or any(
+            stop.is_relative_to(target) for stop in needed
+        ):
             raise ValueError(f"{path}: writing here would replace the input {given}; choose another output")
-    check_target(path, force=force, folder=path.suffix != ".safetensors")
+    check_target(path, force=force, folder=is_folder(path))
+
+
+def _stops(path: Path) -> Iterator[Path]:
+    """Each link that leads from a path to its contents, and the last file."""
+    yield path.resolve()
+    while path.is_symlink():
+        path = path.parent.resolve() / path.name
+        yield path
+        path = path.parent / path.readlink()
+
+
+@dataclasses.dataclass
+class Section:
+    """One set of weights in the output."""
+
+    template: Checkpoint
+    columns: list[Column]
+    metadata: dict[str, str]
+    settings: dict[str, Any]
+    """What must change in its configuration."""
 
 
 class Output:
-    """A file if the name ends with `.safetensors`. Otherwise a folder like the last one among the inputs."""
+    """A file, or with a `template` a folder like that one."""
 
-    def __init__(self, path: Path, checkpoints: Sequence[Checkpoint]) -> None:
-        self._path = path
-        self.template: Checkpoint | None = None
-        self.left_out: list[str] = []
-        self._companions: list[Path] = []
-        if path.suffix == ".safetensors":
-            return
-        self.template = next((c for c in reversed(checkpoints) if c.folder is not None), None)
-        if self.template is None or self.template.folder is None:
-            raise ValueError(
-                f"{path}: an output folder takes its configuration from an input folder, and there is none; "
-                "for one file, end the name with .safetensors"
-            )
-        self._companions, self.left_out = _folder.companions(self.template.folder)
-        self._check_nothing_lost()
+    def __init__(self, path: Path, template: Path | None) -> None:
+        self._path, self._template = path, template
+        self._companions, self.left_out = ([], []) if template is None else _folder.companions(template)
+        if template is not None:
+            self._check_nothing_lost()
 
     def _check_nothing_lost(self) -> None:
         """`force` replaces a model. It does not empty a folder that has other uses."""
+        places = {Path(), *(file.parent for file in self._companions)}
         for parent, folders, files in os.walk(self._path):
             links = [name for name in folders if Path(parent, name).is_symlink()]
             for name in files + links:
                 file = Path(parent, name).relative_to(self._path)
-                if not _folder.holds_weights(str(file)) and file not in self._companions:
+                if (
+                    not (_folder.holds_weights(name) and file.parent in places)
+                    and file not in self._companions
+                ):
                     raise ValueError(
                         f"{self._path}: replacing this folder would lose {file}; "
                         "move that away, or choose another output"
                     )
 
     @contextlib.contextmanager
-    def open(self, columns: Sequence[Column], metadata: Mapping[str, str], *, force: bool) -> Iterator[Write]:
-        """Yield the function that takes the values. The output appears when the block ends normally."""
-        writers: dict[str, Writer] = {}
+    def open(self, sections: Sequence[Section], *, force: bool) -> Iterator[list[dict[str, Writer]]]:
+        """Yield each section's writers, by tensor. The output appears when the block ends normally."""
+        with whole_file(self._path, force=force, folder=self._template is not None) as draft:
+            for file in self._companions if self._template is not None else ():
+                (draft / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(
+                    f"{self._template}/{file}", draft / file
+                )  # A cached snapshot's may be read-only links.
+            writers: list[dict[str, Writer]] = [{} for _ in sections]
+            for section, own in zip(sections, writers, strict=True):
+                for file, columns in self._lay_out(draft, section).items():
+                    shapes = {column.name: (column.dtype, column.shape) for column in columns}
+                    own |= dict.fromkeys(shapes, Writer(file, shapes, section.metadata))
+            yield writers
 
-        def write(name: str, start: int, values: Tensor) -> None:
-            writers[name].write(name, start, values)
-
-        with whole_file(self._path, force=force, folder=self.template is not None) as draft:
-            for file, own in self._lay_out(draft, columns).items():
-                writer = Writer(file, {column.name: (column.dtype, column.shape) for column in own}, metadata)
-                writers |= {column.name: writer for column in own}
-            yield write
-
-    def _lay_out(self, draft: Path, columns: Sequence[Column]) -> Mapping[Path, Sequence[Column]]:
+    def _lay_out(self, draft: Path, section: Section) -> Mapping[Path, Sequence[Column]]:
         """Write all but the weights, and say which file gets which. Shards are split as the template's."""
-        if self.template is None or self.template.folder is None:
-            return {draft: columns}
-        _folder.copy_files(self._companions, self.template.folder, draft)
+        if self._template is None:
+            return {draft: section.columns}
+        part = section.template.part or _folder.only_part(self._template)
+        folder = draft / part.place
+        folder.mkdir(parents=True, exist_ok=True)
+        if (config := _folder.config_of(part)) and (changed := _changed(config, section.settings)) != config:
+            (folder / part.config_name).write_text(json.dumps(changed, indent=2) + "\n")
         groups: dict[str, list[Column]] = {}
-        for column in columns:
-            groups.setdefault(self.template.entries[column.name].source, []).append(column)
-        names = _folder.shard_names(self.template.folder, len(groups))
+        for column in section.columns:
+            groups.setdefault(section.template.entries[column.name].source, []).append(column)
+        names = _folder.shard_names(part, len(groups))
         shards = {name: groups[source] for name, source in zip(names, sorted(groups), strict=True)}
         if len(shards) > 1:
             contents = {name: [column.name for column in own] for name, own in shards.items()}
-            _folder.write_index(draft, contents, sum(column.nbytes for column in columns))
-        return {draft / name: own for name, own in shards.items()}
+            _folder.write_index(folder, part, contents, sum(column.nbytes for column in section.columns))
+        return {folder / name: own for name, own in shards.items()}
+
+
+def _changed(config: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers loads in the dtype that the configuration states, under either name, at any depth."""
+
+    def with_dtype(level: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: with_dtype(value)
+            if isinstance(value, dict)
+            else settings["dtype"]
+            if value and key in ("dtype", "torch_dtype")
+            else value
+            for key, value in level.items()
+        }
+
+    return (with_dtype(config) if "dtype" in settings else config) | {
+        k: v for k, v in settings.items() if k != "dtype"
+    }

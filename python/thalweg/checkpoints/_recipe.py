@@ -9,6 +9,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from thalweg.checkpoints._names import CHECKPOINT_SUFFIXES, natural_order
+from thalweg.checkpoints._repeats import find_repeats
+
+_COUNTER = re.compile(r"(epoch|ep|e|steps?|iter(ation)?s?|it|ckpt|checkpoint|updates?|batch)$")
+_METRIC = re.compile(
+    r"(?<![a-z])(val|loss|acc|accuracy|ppl|wer|cer|bleu|auc|score|map|dice|iou|err|error|psnr|fid|reward)$|loss$"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +25,8 @@ class Recipe:
     coefficients: tuple[float, ...]
     divisor: float | None = None
     """What the user's weights were divided by, if they were normalised."""
+    repeats: tuple[tuple[Path, Path], ...] = ()
+    """Each input that is not counted, with the one whose weights it repeats."""
 
 
 def make_recipe(
@@ -29,6 +37,7 @@ def make_recipe(
     ema: float | None = None,
     last: int | None = None,
     keep_order: bool = False,
+    key: str | None = None,
 ) -> Recipe:
     """See `average_checkpoints`."""
     if isinstance(inputs, str | os.PathLike):
@@ -43,7 +52,16 @@ def make_recipe(
         raise ValueError("normalising can be turned off only when weights are given")
     for path in paths:
         path.stat()  # Otherwise `last` could hide a mistyped name.
-    if (ema is not None or last is not None) and not keep_order:
+    in_order = ema is not None or last is not None
+    # In one numbered series every name is a step of its own, and those that `last` leaves out need not open.
+    repeats = (
+        {}
+        if weights is not None
+        or (in_order and len(_series(paths)) == 1 and len({p.resolve() for p in paths}) == len(paths))
+        else find_repeats(paths, key)
+    )
+    paths = [path for index, path in enumerate(paths) if index not in repeats]
+    if in_order and not keep_order:
         paths = _oldest_first(paths)
     if last is not None:
         if not 1 <= last <= len(paths):
@@ -54,10 +72,11 @@ def make_recipe(
         _check_weights(numbers, len(paths))
         divisor = _positive_sum(numbers) if normalize else None
         return Recipe(given, tuple(paths), tuple(number / (divisor or 1) for number in numbers), divisor)
-    _check_distinct(paths)
     count = len(paths)
     coefficients = (1 / count,) * count if ema is None else _ema_coefficients(ema, count)
-    return Recipe(given, tuple(paths), coefficients)
+    return Recipe(
+        given, tuple(paths), coefficients, repeats=tuple((given[i], given[j]) for i, j in repeats.items())
+    )
 
 
 def _ema_coefficients(decay: float, count: int) -> tuple[float, ...]:
@@ -84,12 +103,18 @@ def _positive_sum(weights: list[float]) -> float:
     return total
 
 
-def _oldest_first(paths: list[Path]) -> list[Path]:
-    """Sort one numbered series. Names do not say where `best.pt` falls among the epochs."""
+def _series(paths: list[Path]) -> dict[str, Path]:
+    """The first path of each pattern of names."""
     series: dict[str, Path] = {}
     for path in paths:
         stem = path.with_suffix("") if path.suffix in CHECKPOINT_SUFFIXES else path
         series.setdefault(re.sub(r"[0-9]+", "0", os.path.abspath(stem)), path)  # noqa: PTH100
+    return series
+
+
+def _oldest_first(paths: list[Path]) -> list[Path]:
+    """Sort one numbered series. Names do not say where `best.pt` falls among the epochs."""
+    series = _series(paths)
     ordered = natural_order(paths)
     if len(series) == 1:
         unclear = [pair for pair in itertools.pairwise(ordered) if _sorted_by_metric(*pair)]
@@ -107,19 +132,16 @@ def _oldest_first(paths: list[Path]) -> list[Path]:
 
 
 def _sorted_by_metric(one: Path, other: Path) -> bool:
-    """Whether the first number in which they differ is a fraction, and so a loss and not a step."""
-    numbers = (re.findall(r"[0-9]+(?:\.[0-9]+)?", str(path)) for path in (one, other))
-    return "." in next((a + b for a, b in zip(*numbers, strict=False) if a != b), "")
-
-
-def _check_distinct(paths: list[Path]) -> None:
-    """Overlapping patterns, or a `last.ckpt` that is a link, would count one checkpoint twice."""
-    first: dict[Path, Path] = {}
-    files = [path.resolve() for path in paths]
-    if len(set(files)) == 1:
-        return
-    for path, file in zip(paths, files, strict=True):
-        if file in first:
-            again = "is given twice" if path == first[file] else f"is the same checkpoint as {first[file]}"
-            raise ValueError(f"{path} {again}; leave one out, or use weights to count it more")
-        first[file] = path
+    """Whether the first number in which they differ may be a loss and not a step. `one` sorts first."""
+    fields = (
+        re.findall(r"([a-z]*)[^a-z0-9]*([0-9]+(?:[._,][0-9]+)*)", str(path).lower()) for path in (one, other)
+    )
+    differing = [(label, a, b) for (label, a), (_, b) in zip(*fields, strict=False) if a != b]
+    if not differing:
+        return False
+    (label, a, b), *later = differing
+    first_differing = next((x + y for x, y in zip(a.split("_"), b.split("_"), strict=False) if x != y), "")
+    if "." in first_differing or _METRIC.search(label):
+        return True
+    disagrees = any(_COUNTER.search(name) and natural_order([x, y]) != [x, y] for name, x, y in later)
+    return disagrees and not _COUNTER.search(label)

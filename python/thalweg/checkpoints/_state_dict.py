@@ -21,9 +21,26 @@ _TRAINING_STATE = re.compile(
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Unreadable:
+    """Stands for a tensor whose values cannot be read. That is a fault only among the weights."""
+
+    QUANTISED = "is quantised; use the checkpoint from before quantisation"
+    META = "is on the meta device, and has no values"
+    SPARSE = "is sparse or nested; only dense tensors can be read"
+
+    fault: str
+
+    @classmethod
+    def of_type(cls, name: str) -> "Unreadable":
+        return cls(f"is a {name}; save a full state dict of plain tensors")
+
+
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class _TensorEntry(Entry):
+class TensorEntry(Entry):
     tensor: Tensor
+    owner: object = None
+    """What must outlive the tensor's memory."""
 
     def read_into(self, start: int, out: Tensor) -> None:
         _copy_range(self.tensor, start, out)
@@ -56,13 +73,14 @@ def wrap_state_dict(
 def read_state(state: object, label: str, key: str | None) -> Checkpoint:
     """The weights in a saved object, with their names as they are stored."""
     key, weights = find_weights(state, label, key)
-    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor | Unreadable)}
     distinct: dict[Hashable, Entry] = {}
     entries = {}
     for name, tensor in tensors.items():
         if (fault := _fault(tensor)) is not None:
             raise CheckpointError(f"{label}: tensor {name!r} {fault}")
-        entry = _TensorEntry(label, tensor.dtype, tuple(tensor.shape), tensor.detach())
+        assert isinstance(tensor, Tensor)
+        entry = TensorEntry(label, tensor.dtype, tuple(tensor.shape), tensor.detach())
         entries[name] = distinct.setdefault(_identity(tensor) if tensor.numel() else name, entry)
     ignored = tuple(str(name) for name in weights if name not in tensors)
     for name in ignored:
@@ -70,7 +88,17 @@ def read_state(state: object, label: str, key: str | None) -> Checkpoint:
             raise CheckpointError(
                 f"{label}: {name!r} is not a plain tensor; quantised or packed weights cannot be read"
             )
-    return Checkpoint(label, entries, ignored=ignored, key=None if key == _TOP else key)
+    assert isinstance(state, Mapping)
+    left_out = tuple(_beside(state, key))
+    return Checkpoint(label, entries, ignored=ignored, left_out=left_out, key=None if key == _TOP else key)
+
+
+def _beside(state: Mapping[Any, Any], key: str) -> Iterator[str]:
+    """The tensors in the dicts that lead to the weights."""
+    for path, level in _tensor_dicts(state) if key != _TOP else ():
+        if path == _TOP or key.startswith(f"{path}/"):
+            names = (str(name) for name, value in level.items() if isinstance(value, Tensor))
+            yield from (name if path == _TOP else f"{path}/{name}" for name in names)
 
 
 def _identity(tensor: Tensor) -> Hashable:
@@ -78,22 +106,27 @@ def _identity(tensor: Tensor) -> Hashable:
     return place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def _fault(tensor: Tensor) -> str | None:
+def _fault(tensor: Tensor | Unreadable) -> str | None:
+    if isinstance(tensor, Unreadable):
+        return tensor.fault
     if kind_of(type(tensor)) is not Kind.plain:
-        return f"is a {type(tensor).__name__}; save a full state dict of plain tensors"
+        return Unreadable.of_type(type(tensor).__name__).fault
     if tensor.is_quantized:
-        return "is quantised; use the checkpoint from before quantisation"
+        return Unreadable.QUANTISED
     if tensor.is_meta:
-        return "is on the meta device, and has no values"
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return "is sparse or nested; only dense tensors can be read"
-    return None
+        return Unreadable.META
+    return Unreadable.SPARSE if tensor.layout != torch.strided or tensor.is_nested else None
 
 
 def find_weights(state: object, label: str, key: str | None) -> tuple[str, Mapping[str, Any]]:
     if not isinstance(state, Mapping):
         raise CheckpointError(f"{label}: holds a {type(state).__name__}, not a state dict")
     found = dict(_tensor_dicts(state))
+    for average in [
+        path for path, level in found.items() if {"thalweg_format", "counts", "weights"} <= level.keys()
+    ]:
+        del found[average]  # The state of one of our averages stands for its weights.
+        key = ("weights" if key == _TOP else f"{key}/weights") if key == average else key
     if key in found:
         return key, found[key]
     likely = [path for path in found if not _TRAINING_STATE.search(path.lower())]
@@ -119,12 +152,13 @@ def _tensor_dicts(top: Mapping[Any, Any]) -> Iterator[tuple[str, Mapping[str, An
         keys, state = queue.popleft()
         if "param_groups" in state:
             continue
-        names = [name for name, value in state.items() if isinstance(value, Tensor)]
+        names = [name for name, value in state.items() if isinstance(value, Tensor | Unreadable)]
         if names and all(isinstance(name, str) for name in names):
             yield "/".join(keys) or _TOP, state
         if id(state) not in seen and len(keys) < _MAX_DEPTH:
             seen.add(id(state))
-            queue += [((*keys, str(k)), value) for k, value in state.items() if isinstance(value, Mapping)]
+            named = ((k if isinstance(k, str | int) else type(k).__name__, v) for k, v in state.items())
+            queue += [((*keys, str(name)), value) for name, value in named if isinstance(value, Mapping)]
 
 
 def _could_be_weights(state: Mapping[str, Any], *, loose: bool) -> bool:

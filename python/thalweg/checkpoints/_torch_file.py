@@ -1,107 +1,113 @@
-"""Files written by `torch.save`. No code in them runs."""
+"""Files written by `torch.save`: a zip archive of one pickle, and of a record for each storage."""
 
 import dataclasses
-import pickle
+import functools
+import io
+import struct
 import sys
-import warnings
 import zipfile
-from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from thalweg.checkpoints._byte_range import FileEntry, version_of
 from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
-from thalweg.checkpoints._state_dict import find_weights, read_state
+from thalweg.checkpoints._state_dict import TensorEntry, read_state
+from thalweg.checkpoints._unpickle import is_model, unpickle
+
+MAX_INFLATED_BYTES = 64 << 30
+"""Compressed records are held in memory."""
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_DAMAGED = "is cut short or damaged, or is an archive that torch.save did not write"
 
 
-class _Attributes(dict[str, Any]):
-    """The `__dict__` of a stand-in. It drops the state that it is given, and notes if that was a model's."""
+class _Archive:
+    """Every offset comes from the zip's own directory, since any tool may have rewritten it."""
 
-    of_model = False
+    def __init__(self, path: Path, file: io.BufferedReader) -> None:
+        self._file = file
+        self._zip = zipfile.ZipFile(file)
+        self._root = self._zip.namelist()[0].partition("/")[0]
+        if self.has("constants.pkl"):
+            raise CheckpointError(f"{path}: is a TorchScript program; save its state_dict()")
+        inflated = sum(
+            one.file_size for one in self._zip.infolist() if one.compress_type != zipfile.ZIP_STORED
+        )
+        if inflated > MAX_INFLATED_BYTES:
+            raise CheckpointError(
+                f"{path}: is compressed, and over the limit of {MAX_INFLATED_BYTES >> 30} GB for that"
+            )
+        self._is_swapped = (
+            self.read("byteorder").decode() if self.has("byteorder") else "little"
+        ) != sys.byteorder
+        self.mapping = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=path.stat().st_size)
+        self.storage = functools.cache(self._storage)
 
-    def update(self, state: object) -> None:  # type: ignore[override]
-        self.of_model = isinstance(state, dict) and bool(state.get("_parameters") or state.get("_modules"))
+    def has(self, name: str) -> bool:
+        return f"{self._root}/{name}" in self._zip.NameToInfo
 
+    def read(self, name: str) -> bytes:
+        return self._zip.read(f"{self._root}/{name}")
 
-class _StandIn:
-    """Takes the place of every class and function that `weights_only` does not know.
+    def _storage(self, key: str, dtype: torch.dtype, size: int) -> torch.UntypedStorage:
+        record = self._zip.getinfo(f"{self._root}/data/{key}")
+        if record.file_size < size:
+            raise ValueError("a record is too short")
+        if size == 0:
+            return torch.UntypedStorage(0)
+        storage: torch.UntypedStorage
+        if record.compress_type == zipfile.ZIP_STORED:
+            self._file.seek(record.header_offset)
+            magic, name_length, extra_length = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
+            start = record.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+            if magic != b"PK\x03\x04" or start + size > self.mapping.nbytes():
+                raise ValueError("a record is not where the directory says")
+            storage = self.mapping[start : start + size]
+        else:
+            storage = torch.frombuffer(bytearray(self._zip.read(record)), dtype=torch.uint8).untyped_storage()
+        if self._is_swapped:
+            storage = storage.clone()
+            storage.byteswap(dtype)
+        return storage
 
-    Training scripts save an `argparse.Namespace`, a path or NumPy's random state beside the weights. Each
-    becomes a plain `OrderedDict`, the one type on which PyTorch's unpickler sets both items and attributes.
-    """
-
-    def __new__(cls, *_: object) -> Any:
-        instance: OrderedDict[Any, Any] = OrderedDict()
-        instance.__dict__ = _Attributes()
-        return instance
-
-
-def _is_model(value: object) -> bool:
-    attributes = getattr(value, "__dict__", None)
-    return isinstance(value, torch.nn.Module) or (isinstance(attributes, _Attributes) and attributes.of_model)
+    def offset_of(self, tensor: Tensor) -> int | None:
+        """Where in the file its values lie, if they lie there just as they are."""
+        offset = tensor.data_ptr() - self.mapping.data_ptr()
+        is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        return offset if is_plain and 0 <= offset < self.mapping.nbytes() else None
 
 
 def read_torch_file(path: Path, key: str | None) -> Checkpoint:
     """Open a file, with its names as they are stored."""
-    version = version_of(path)
-    state = _load(path, "cpu")
+    with path.open("rb") as file:
+        version = version_of(file.fileno())
+        try:
+            archive = _Archive(path, file)
+            state = unpickle(archive.read("data.pkl"), archive.storage)
+        except (CheckpointError, MemoryError):
+            raise
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            raise CheckpointError(f"{path}: {_DAMAGED}") from error
     places = [state]
     if isinstance(state, Mapping):
         places += state.values() if key is None else [state.get(key)]
-    if any(map(_is_model, places)):
+    if any(map(is_model, places)):
         raise CheckpointError(
             f"{path}: holds a whole pickled model, which only its own code can read; save its state_dict()"
         )
     checkpoint = read_state(state, str(path), key)
-    if not _has_our_byte_order(path):
-        return checkpoint
 
-    # Mapped pages stay resident, so only the rare strided tensor is read through the mapping. Loaded to the
-    # meta device, each storage tells where it lies in the file.
-    _, weights = find_weights(_load(path, "meta"), str(path), key)
-    in_file: dict[Entry, Entry] = {}
-    for name, entry in checkpoint.entries.items():
-        tensor = weights[name]
-        start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
-        if start is not None and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-            offset = start + tensor.storage_offset() * tensor.itemsize
-            in_file[entry] = FileEntry(
-                entry.source, entry.dtype, entry.shape, path.absolute(), version, offset
-            )
-    entries = {name: in_file.get(entry, entry) for name, entry in checkpoint.entries.items()}
-    return dataclasses.replace(checkpoint, entries=entries)
+    # Mapped pages stay resident, so only the rare strided tensor is read through the mapping.
+    @functools.cache
+    def in_file(entry: Entry) -> Entry:
+        assert isinstance(entry, TensorEntry)
+        if (offset := archive.offset_of(entry.tensor)) is None:
+            return dataclasses.replace(entry, owner=archive.mapping)
+        return FileEntry(entry.source, entry.dtype, entry.shape, path.absolute(), version, offset)
 
-
-def _has_our_byte_order(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        orders = [archive.read(name).decode() for name in archive.namelist() if name.endswith("/byteorder")]
-    return (orders or ["little"]) == [sys.byteorder]
-
-
-def _load(path: Path, device: str) -> object:
-    unknown: list[str] = []
-    try:
-        unknown = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        with (
-            torch.serialization.safe_globals([(_StandIn, name) for name in unknown]),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            return torch.load(path, map_location=device, weights_only=True, mmap=True)
-    except MemoryError:
-        raise
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise CheckpointError(f"{path}: {_explain(error, unknown)}") from error
-
-
-def _explain(error: Exception, unknown: list[str]) -> str:
-    if "torchscript" in str(error).lower():
-        return "is a TorchScript program; save its state_dict()"
-    if "Unsupported operand" in str(error):
-        return "is damaged, or was not written by torch.save with its default pickle protocol"
-    if unknown or isinstance(error, pickle.UnpicklingError):
-        objects = f" ({', '.join(unknown[:3])})" if unknown else ""
-        return f"holds objects that only their own code can read{objects}; save a state dict of plain tensors"
-    return "is cut short or damaged, or is an archive that torch.save did not write"
+    return dataclasses.replace(
+        checkpoint, entries={name: in_file(e) for name, e in checkpoint.entries.items()}
+    )

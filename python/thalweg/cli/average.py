@@ -37,16 +37,29 @@ def average(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Leave out tensors with such names. May be repeated."),
     ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="That of the output: float32, bfloat16, float16 or float64.")
+    ] = None,
+    rank: Annotated[int | None, typer.Option(help="Truncate the mean of LoRA adapters to this rank.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors.")] = False,
 ) -> None:
     """Average checkpoints of one model, of any size, into a safetensors file or a Hugging Face folder."""
     numbers = None if weights is None else _parse_weights(weights)
     recipe = make_recipe(
-        inputs, weights=numbers, normalize=normalize, ema=ema, last=last, keep_order=keep_order
+        inputs, weights=numbers, normalize=normalize, ema=ema, last=last, keep_order=keep_order, key=key
     )
     _say(_describe_recipe(recipe, weighted=weights is not None), quiet=quiet)
-    summary = write_average(recipe, output, key=key, exclude=exclude or (), force=force, progress=not quiet)
+    summary = write_average(
+        recipe,
+        output,
+        key=key,
+        exclude=exclude or (),
+        dtype=dtype,
+        rank=rank,
+        force=force,
+        progress=not quiet,
+    )
     _say(_describe_summary(summary), quiet=quiet)
 
 
@@ -64,6 +77,9 @@ def _say(lines: Sequence[str], *, quiet: bool) -> None:
 
 def _describe_recipe(recipe: Recipe, *, weighted: bool) -> list[str]:
     lines = [f"{c:>12.6g}  {path}" for c, path in zip(recipe.coefficients, recipe.inputs, strict=True)]
+    lines += [
+        f"Counted once: {repeat} has the same weights as {original}." for repeat, original in recipe.repeats
+    ]
     if recipe.divisor is not None and not math.isclose(recipe.divisor, 1):
         lines.append(f"The weights were normalised: divided by their sum, {recipe.divisor:.10g}.")
     elif weighted:
@@ -78,12 +94,17 @@ def _describe_summary(summary: AverageSummary) -> list[str]:
     for label, names in (
         (f"Not averaged, but copied from {summary.inputs[-1]}", summary.copied),
         ("Widened, since the inputs' dtypes differ", summary.promoted),
+        ("Averaged over only the inputs that have them", summary.partial),
         ("Left out, since they are not tensors", summary.ignored),
-        ("Not copied from the input folder", summary.left_out),
+        ("In an input, but left out of the output", summary.left_out),
     ):
         if names:
             more = f" and {len(names) - 4:,} more" if len(names) > 4 else ""
             lines.append(f"{label}: {', '.join(names[:4])}{more}.")
+    if summary.truncation_error is not None:
+        lines.append(
+            f"Truncating the adapter dropped {summary.truncation_error:.2%} of the mean update's norm."
+        )
     if summary.stale_batch_norm:
         lines.append(
             "The batch-norm statistics need recomputing: load the average, and run "

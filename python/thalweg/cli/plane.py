@@ -13,10 +13,10 @@ import torch.distributed as dist
 import typer
 
 from thalweg import _core
-from thalweg.averaging._batch_norm import batch_norm_layers
 from thalweg.cli import _plane_arguments as arguments
 from thalweg.cli._errors import printable
 from thalweg.plane import Plane, Surface
+from thalweg.plane._borrow import layers_to_recount
 
 _EVAL = "A Python file that defines build_model(), measure(model) and, for batch norm, bn_loader()."
 
@@ -29,8 +29,9 @@ def plane(
     margin: Annotated[float, typer.Option(help="Room around the points, as a share of their extent.")] = 0.2,
     bn_batches: Annotated[int | None, typer.Option(help="Use only this many batches for batch norm.")] = None,
     recompute_bn: Annotated[
-        bool, typer.Option(help="Turn off only if batch norm was frozen in training.")
-    ] = True,
+        bool | None,
+        typer.Option(help="By default, where the anchors' statistics differ.", show_default=False),
+    ] = None,
     seed: Annotated[int, typer.Option(help="Gives the random state that every point starts from.")] = 0,
     exclude: arguments.Exclude = None,
     key: arguments.Key = None,
@@ -50,11 +51,11 @@ def plane(
         model = functions["build_model"]()
         if not isinstance(model, torch.nn.Module):
             raise ValueError(f"{script}: build_model() returned a {type(model).__name__}, not a module")
-        needs_loader = recompute_bn and bool(batch_norm_layers(model))
+        needs_loader = bool(layers_to_recount(model, through._anchors, recompute_bn))
         if needs_loader and "bn_loader" not in functions:
             raise ValueError(
                 f"{script}: the model has batch norm, whose statistics must be recomputed at every point. "
-                "Define bn_loader() to return training batches or, if they were frozen in training, "
+                "Define bn_loader() to return training batches or, to mix the anchors' statistics, "
                 "pass --no-recompute-bn"
             )
         surface = through.evaluate(
@@ -68,12 +69,13 @@ def plane(
             bn_batches=bn_batches,
             bn_forward=functions.get("bn_forward"),
             recompute_bn=recompute_bn,
+            maximize=maximize or (),
             seed=seed,
             resume=journal,
         )
     if rank == 0:
         for path in output:
-            surface.save(path, title=title, maximize=maximize or ())
+            surface.save(path, title=title)
         journal.unlink()
         _summarise(surface)
 

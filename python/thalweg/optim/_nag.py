@@ -1,17 +1,18 @@
 """Nesterov's method in the forms that PyTorch lacks."""
 
 import functools
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thalweg import _core
-from thalweg._engine import modules
+from thalweg._engine.loan import Copies
 from thalweg._engine.norm import NormGroup
 from thalweg._engine.sums import Combiner
-from thalweg._engine.tensors import local
+from thalweg._engine.tensors import mark_written
+from thalweg._uninterrupted import uninterrupted
 from thalweg.optim._base import Loss, Optimizer
 
 
@@ -56,19 +57,22 @@ class NAG(Optimizer):
                 "look-ahead NAG needs the gradient at a shifted point: call step(closure), or use "
                 "form='difference' or SGD(nesterov=True), which are the same method"
             )
-        unshifted: dict[Tensor, Tensor] = {}
-        try:
-            for group in groups:
-                _core.check_group(self._rule, group)
-                shift = -float(group["lr"]) * float(group["momentum"])
-                for param in group["params"]:
-                    if self.state.get(param) and param not in unshifted:
-                        self._conform(group, param)
-                        unshifted[param] = local(param).detach().clone()
-                        self._combiner.combine(
-                            [param, self.state[param]["momentum_buffer"]], [1, shift], param
-                        )
+        with self._shifted(groups):
             return super()._evaluate(closure)
+
+    @uninterrupted
+    def _shifted(self, groups: list[dict[str, Any]]) -> Iterator[None]:
+        shifts: dict[Tensor, float] = {}
+        for group in groups:
+            _core.check_group(self._rule, group)
+            for param in filter(self.state.get, group["params"]):
+                self._conform(group, param)
+                shifts.setdefault(param, -float(group["lr"]) * float(group["momentum"]))
+        unshifted = Copies(shifts)
+        try:
+            for param, shift in shifts.items():
+                self._combiner.combine([param, self.state[param]["momentum_buffer"]], [1, shift], param)
+            mark_written(*shifts)
+            yield
         finally:
-            for param, saved in reversed(unshifted.items()):
-                modules.assign(param, saved)
+            unshifted.put_back()

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from thalweg._engine import modules
 from thalweg._engine.sums import Combiner
+from thalweg._roles import Role, roles_of, same_bits
 from thalweg.checkpoints import Checkpoint, CheckpointError, match_checkpoints
+from thalweg.checkpoints._checkpoint import all_equal
+from thalweg.checkpoints._names import rename_like
 from thalweg.plane._weights import Source, Weights, open_weights, read_all, short_labels
-
-_STATISTICS = ("running_mean", "running_var")
 
 
 class Anchors:
@@ -28,75 +30,102 @@ class Anchors:
             raise ValueError(f"labels is {labels!r}; it must hold {len(weights)} names")
         self.labels = [str(label) for label in labels]
         self.key = key
+        self._combiner = Combiner()
         self._sources = [
             open_weights(each, label, key) for each, label in zip(weights, self.labels, strict=True)
         ]
-        self._checkpoints = match_checkpoints([source.checkpoint for source in self._sources])
-        self.moving = self._choose([exclude] if isinstance(exclude, str) else list(exclude))
-        """The names of the tensors that vary from point to point. All others are as in the first anchor."""
-        self.vector = self._without_ties()
-        """The same, with one name for each tied tensor."""
+        self._checkpoints = match_checkpoints([source.checkpoint for source in self._sources], like=0)
+        known = next((source.parameters for source in self._sources if source.parameters is not None), None)
+        entries = self._checkpoints[0].entries
+        if known is not None:
+            known = frozenset(rename_like(known, entries).values())
+        excluded = self._excluded([exclude] if isinstance(exclude, str) else list(exclude))
+        self.roles = {name: role for name, role in roles_of(entries, known).items() if name not in excluded}
+        """Of all the tensors but the excluded ones, which are the first anchor's everywhere."""
+        weight_names = {name for name, role in self.roles.items() if role is Role.weight}
+        if not weight_names:
+            raise ValueError(
+                f"{self._checkpoints[0].label} has no floating-point weights, or all are excluded"
+            )
+        self._first_name = {name: min(group) for group in self._ties() for name in group}
+        self.vector = self._without_ties(weight_names)
+        """The weights' names, with one for each tied tensor."""
+        for name in (name for name, role in self.roles.items() if role is Role.code):
+            if not all_equal([checkpoint.entries[name] for checkpoint in self._checkpoints]):
+                raise CheckpointError(
+                    f"tensor {name!r} is quantised and differs between {' and '.join(self.labels)}; "
+                    "use the checkpoints from before quantisation"
+                )
 
     def matched(self, points: Sequence[Source] = ()) -> list[Checkpoint]:
         """The anchors and then the points, checked to be of one model."""
         for source in [*self._sources, *points]:
             source.check_unchanged()
-        return match_checkpoints([*self._checkpoints, *(point.checkpoint for point in points)])
+        return match_checkpoints([*self._checkpoints, *(point.checkpoint for point in points)], like=0)
 
     @functools.cached_property
     def states(self) -> list[dict[str, Tensor]]:
         """All their tensors, in memory."""
         return [read_all(checkpoint) for checkpoint in self.matched()]
 
+    @functools.cached_property
+    def varying(self) -> set[str]:
+        """The names of the tensors that differ from point to point."""
+        first, *others = self.states
+        return {
+            name for name in self.roles if not all(same_bits(first[name], other[name]) for other in others)
+        }
+
+    def mix(self, name: str, inputs: Sequence[Tensor], coefficients: Sequence[float], out: Tensor) -> Tensor:
+        """Set `out` to a varying tensor at a point. At an anchor it is that anchor's, whatever its role."""
+        role = self.roles[name]
+        if role is Role.derived:
+            modules.copy_into(out, inputs[max(range(len(inputs)), key=coefficients.__getitem__)])
+            return out
+        if role is Role.statistic:  # Past the anchors, a variance could turn negative.
+            inside = [max(coefficient, 0) for coefficient in coefficients]
+            coefficients = [coefficient / sum(inside) for coefficient in inside]
+        used = [
+            i for i, coefficient in enumerate(coefficients) if coefficient != 0
+        ]  # 0 times infinity is NaN.
+        if len(used) < len(inputs):
+            inputs, coefficients = [inputs[i] for i in used], [coefficients[i] for i in used]
+        return self._combiner.combine(inputs, coefficients, out, dither=self._first_name.get(name, name))
+
     def combined(self, coefficients: Sequence[float], dtype: torch.dtype | None) -> dict[str, Tensor]:
-        combiner, state = Combiner(), {}
+        state = {}
         for name, first in self.states[0].items():
-            if name in self.moving:
-                inputs = [each[name] for each in self.states]
-                widest = functools.reduce(torch.promote_types, (tensor.dtype for tensor in inputs))
-                out = torch.empty_like(first, dtype=widest if first.is_complex() else dtype or widest)
-                state[name] = combiner.combine(inputs, coefficients, out)
-            else:
-                state[name] = first.clone()
+            inputs = [each[name] for each in self.states]
+            own = first.dtype
+            if self.roles.get(name) in (Role.weight, Role.statistic):
+                own = functools.reduce(torch.promote_types, (tensor.dtype for tensor in inputs))
+                own = own if first.is_complex() else dtype or own
+            out = torch.empty_like(first, dtype=own)
+            state[name] = (
+                self.mix(name, inputs, coefficients, out) if name in self.varying else out.copy_(first)
+            )
         return state
 
-    def _choose(self, exclude: list[str]) -> set[str]:
+    def _excluded(self, patterns: list[str]) -> set[str]:
         first = self._checkpoints[0]
-        known = next((source.parameters for source in self._sources if source.parameters is not None), None)
-        names = {
-            name
-            for name, entry in first.entries.items()
-            if (entry.dtype.is_floating_point or entry.dtype.is_complex)
-            and (name.rpartition(".")[2] not in _STATISTICS if known is None else name in known)
-        }
-        for pattern in exclude:
+        names: set[str] = set()
+        for pattern in patterns:
             found = {name for name in first.entries if name == pattern or fnmatch.fnmatchcase(name, pattern)}
             if not found:
                 raise ValueError(f"the pattern {pattern!r} matches no tensor of {first.label}")
-            names -= found.union(*(group for group in self._ties() if found.intersection(group)))
-        if not names:
-            raise ValueError(f"{first.label} has no floating-point weights, or all are excluded")
+            names |= found.union(*(group for group in self._ties() if found.intersection(group)))
         return names
 
     def _ties(self) -> list[tuple[str, ...]]:
         return list(dict.fromkeys(group for checkpoint in self._checkpoints for group in checkpoint.ties))
 
-    def _without_ties(self) -> list[str]:
+    def _without_ties(self, names: set[str]) -> list[str]:
         """One anchor is enough to show a tie, since cloning a state dict hides it."""
-        repeats = set()
-        for group in self._ties():
-            kept, *others = sorted(group)
-            repeats.update(others)
+        repeats = {name: kept for name, kept in self._first_name.items() if name != kept and name in names}
+        for name, kept in repeats.items():
             for checkpoint in self._checkpoints:
-                for name in self.moving.intersection(others):
-                    _check_equal(checkpoint, kept, name)
-        return sorted(self.moving - repeats)
-
-
-def _check_equal(checkpoint: Checkpoint, kept: str, name: str, step: int = 1 << 22) -> None:
-    size = checkpoint.entries[name].numel
-    for start in range(0, size, step) if checkpoint.entries[name] is not checkpoint.entries[kept] else ():
-        if not torch.equal(*(checkpoint.read_range(n, start, min(start + step, size)) for n in (kept, name))):
-            raise CheckpointError(
-                f"{checkpoint.label}: {kept!r} and {name!r} differ, but another anchor ties them"
-            )
+                if not all_equal([checkpoint.entries[kept], checkpoint.entries[name]]):
+                    raise CheckpointError(
+                        f"{checkpoint.label}: {kept!r} and {name!r} differ, but another anchor ties them"
+                    )
+        return sorted(names - repeats.keys())

@@ -1,75 +1,139 @@
-"""Puts other weights into a user's model, and its own back afterwards."""
+"""A user's model, lent to a sweep: set up once, and then moved from point to point."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from thalweg._engine import modules
-from thalweg._engine.sums import Combiner
+from thalweg._engine.loan import Copies, Loan, lent
+from thalweg._engine.tensors import mark_written
+from thalweg._uninterrupted import uninterrupted
+from thalweg.averaging._batch_norm import Forward, Recount, batch_norm_layers
+from thalweg.checkpoints._names import is_dropped_on_loading, rename_like
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._weights import named_tensors
 
 
+def layers_to_recount(model: nn.Module, anchors: Anchors, recompute: bool | None) -> list[Any]:
+    """By default, all batch-norm layers but the frozen ones.
+
+    Those have the same statistics in every anchor, and not the ones that a new layer starts with.
+    """
+    layers = batch_norm_layers(model)
+    if recompute is not None or not layers:
+        return layers if recompute else []
+    targets, first = _targets(model, anchors), anchors.states[0]
+    same = {
+        id(targets[name]): first[name] for name in targets.keys() & anchors.roles.keys() - anchors.varying
+    }
+
+    def is_frozen(layer: Any) -> bool:
+        mean, variance = same.get(id(layer.running_mean)), same.get(id(layer.running_var))
+        return mean is not None and variance is not None and bool(mean.any() or (variance != 1).any())
+
+    return [layer for layer in layers if not is_frozen(layer)]
+
+
 class Borrowed:
-    def __init__(self, model: nn.Module, anchors: Anchors) -> None:
+    def __init__(self, model: nn.Module, anchors: Anchors, loan: Loan, recount: Recount | None) -> None:
+        self._anchors, self._loan, self._recount = anchors, loan, recount
         self._targets = _targets(model, anchors)
-        self._combiner = Combiner()
-        distinct = {id(self._targets[name]): name for name in sorted(anchors.moving) if name in self._targets}
-        self._moving = [
-            (self._targets[name], [state[name].to(self._targets[name].device) for state in anchors.states])
+        distinct = {
+            id(self._targets[name]): name for name in sorted(anchors.varying) if name in self._targets
+        }
+        self._varying = [
+            (
+                name,
+                [state[name].to(self._targets[name].device) for state in anchors.states],
+                self._targets[name],
+            )
             for name in distinct.values()
         ]
-        self._fixed = {
-            name: anchors.states[0][name]
-            for name, tensor in self._targets.items()
-            if id(tensor) not in distinct
-        }
-        self._holds_fixed = False
+        self._written = [target for *_, target in self._varying]
+        loan.to_training()
+        self._load(anchors.states[0])
+        fixed = [param for param in model.parameters() if id(param) not in distinct]
+        self._frozen = Copies(fixed, via_cpu=True)
+        self._restless = Copies(buffer for buffer in model.buffers() if id(buffer) not in distinct)
+        self._checks_left = 5
+        self._is_off_the_plane = self._moves_frozen = False
 
-    def move_to(self, coefficients: Sequence[float]) -> None:
-        if not self._holds_fixed:
-            self.load(self._fixed)
-            self._holds_fixed = True
-        for target, inputs in self._moving:
-            self._combiner.combine(inputs, coefficients, target)
+    def visit(
+        self, stop: Mapping[str, Tensor] | Sequence[float], batches: Iterable[Any], reseed: Callable[[], None]
+    ) -> None:
+        """Put in some weights, or the point with these coefficients. It ends in evaluation mode."""
+        self._loan.to_training()
+        self._write(stop)
+        reseed()
+        if self._recount is not None:
+            self._recount.gather(batches)
+            self._recount.settle()
+            self._write(stop)
+            self._recount.write()
+        self._loan.modes.switch(training=False)
 
-    def load(self, state: Mapping[str, Tensor]) -> None:
-        self._holds_fixed = False
+    def _write(self, stop: Mapping[str, Tensor] | Sequence[float]) -> None:
+        self._loan.buffers.put_back()
+        self._restless.put_back()
+        # A frozen base is large, so it is put back only if the first passes moved it, or other weights
+        # replaced it.
+        if self._checks_left > 0 and not self._is_off_the_plane:
+            self._checks_left -= 1
+            self._moves_frozen = self._moves_frozen or bool(self._frozen.changed())
+        if self._moves_frozen or self._is_off_the_plane or self._frozen.were_written():
+            self._frozen.put_back()
+        self._is_off_the_plane = isinstance(stop, Mapping)
+        if isinstance(stop, Mapping):
+            self._load(stop)
+            return
+        with torch.inference_mode():
+            for name, inputs, target in self._varying:
+                self._anchors.mix(name, inputs, stop, target)
+        mark_written(*self._written)
+
+    def _load(self, state: Mapping[str, Tensor]) -> None:
         for name in state.keys() & self._targets.keys():
             modules.assign(self._targets[name], state[name])
 
 
-@contextlib.contextmanager
-def borrowing(model: nn.Module, anchors: Anchors) -> Iterator[Borrowed]:
-    """Inside, the model is in evaluation mode and has no gradients."""
-    borrowed = Borrowed(model, anchors)
-    with contextlib.ExitStack() as undo, torch.no_grad():
+@uninterrupted
+def borrowing(
+    model: nn.Module, anchors: Anchors, layers: Sequence[Any], forward: Forward | None
+) -> Iterator[Borrowed]:
+    """Inside, the model has no gradients. `layers` are the batch-norm layers to recompute at every point."""
+    _targets(model, anchors)
+    with lent(model, model.parameters(), via_cpu=True) as loan, torch.no_grad():
         for param in model.parameters():
-            undo.callback(setattr, param, "grad", param.grad)
-        undo.enter_context(modules.restoring(model, model.parameters(), via_cpu=True))
+            loan.undo.callback(setattr, param, "grad", param.grad)
+        model.zero_grad()
         for layer in model.modules():
             if type(layer) is nn.SyncBatchNorm:  # Other ranks are at other points, or are not here at all.
                 vars(layer)["forward"] = super(nn.SyncBatchNorm, layer).forward
-                undo.callback(delattr, layer, "forward")
-        model.eval().zero_grad()
-        yield borrowed
+                loan.undo.callback(delattr, layer, "forward")
+        recount = Recount(model, layers, forward) if layers else None
+        if recount is not None:
+            recount.attach(loan)
+        yield Borrowed(model, anchors, loan, recount)
 
 
 def _targets(model: nn.Module, anchors: Anchors) -> dict[str, Tensor]:
     """The model's tensor for each name of the anchors. They may lack its buffers and frozen parameters."""
     tensors, first, label = named_tensors(model), anchors.states[0], anchors.labels[0]
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    for name, tensor in first.items():
-        if name not in tensors:
+    targets = {}
+    for name, in_model in rename_like(first, tensors).items():
+        if in_model not in tensors:
+            if is_dropped_on_loading(name):
+                continue
             raise ValueError(f"the model has no tensor {name!r}, which {label} has")
-        if tensors[name].shape != tensor.shape:
-            shapes = f"{list(tensors[name].shape)} in the model, but {list(tensor.shape)} in {label}"
+        target = targets[name] = tensors[in_model]
+        if target.shape != first[name].shape:
+            shapes = f"{list(target.shape)} in the model, but {list(first[name].shape)} in {label}"
             raise ValueError(f"tensor {name!r} has shape {shapes}")
-        if id(tensors[name]) not in own or tensors[name].is_meta:
+        if id(target) not in own or target.is_meta:
             raise ValueError(f"the model's {name!r} is a copy or is on the meta device, so it cannot be set")
-    targets = {name: tensors[name] for name in first}
     covered = {id(tensor) for tensor in targets.values()}
     for name, tensor in tensors.items():
         if isinstance(tensor, nn.Parameter) and tensor.requires_grad and id(tensor) not in covered:

@@ -24,6 +24,8 @@ def dumps(result: SurfaceData | ProfileData) -> str:
         "version": VERSION,
         **dataclasses.asdict(result),
     }
+    if not result.maximize:
+        del document["maximize"]
     return json.dumps(_plain(document), allow_nan=False) + "\n"
 
 
@@ -68,7 +70,11 @@ def _result(document: Any) -> SurfaceData | ProfileData:
     if version != VERSION:
         raise ValueError(f"its version is {version:g}, and this release of Thalweg reads version {VERSION}")
     tables = _a(dict, document.get("values"), "values")
-    return (_surface if document["format"] == _FORMATS[SurfaceData] else _profile)(document, tables)
+    result = (_surface if document["format"] == _FORMATS[SurfaceData] else _profile)(document, tables)
+    result.maximize = tuple(_a(list, document.get("maximize", []), "maximize"))
+    if not all(isinstance(name, str) and name in tables for name in result.maximize):
+        raise ValueError(f"maximize is {list(result.maximize)!r:.60}; it must name some of {list(tables)}")
+    return result
 
 
 def _surface(document: dict[str, Any], tables: dict[str, Any]) -> SurfaceData:

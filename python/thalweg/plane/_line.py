@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg._engine.sums import Combiner
+from thalweg._landscape import names_in
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._results import Profile
 from thalweg.plane._sweep import Measure, Options, sweep
@@ -33,7 +34,7 @@ class Line:
         self._anchors = Anchors([w1, w2], labels, exclude, key)
         first, last = self._anchors.states
         combiner, total = Combiner(), torch.zeros(3, dtype=torch.float64, device="cpu")
-        for name in self._anchors.vector:
+        for name in sorted(self._anchors.varying.intersection(self._anchors.vector)):
             combiner.gram(first[name], [last[name]], total)
             if not total[0].isfinite():
                 label = self._anchors.labels[bool(first[name].isfinite().all())]
@@ -61,4 +62,4 @@ class Line:
         results = sweep(self._anchors, [[1 - at, at] for at in t.tolist()], model, measure, **options)
         values = {name: np.array([result[name] for result in results]) for name in results[0]}
         first, last = self._anchors.labels
-        return Profile(t, values, (first, last), self.length)
+        return Profile(t, values, (first, last), self.length, tuple(names_in(options.get("maximize", ()))))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg import _core
-from thalweg._landscape import Marker, Position
+from thalweg._landscape import Marker, Position, names_in
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._project import project
 from thalweg.plane._results import Surface
@@ -23,8 +23,8 @@ class Plane:
 
     Weights are modules or state dicts, which are copied, or the paths of checkpoints, which are read when
     needed and must not change. The vector is a module's parameters, or else the floating-point entries less
-    batch-norm statistics. `exclude` takes more out, by patterns such as `"head.*"`. `key` says where in a
-    nested checkpoint the weights are.
+    running statistics and derived vectors. `exclude` takes more out, by patterns such as `"head.*"`. `key`
+    says where in a nested checkpoint the weights are.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Plane:
         return project(self._anchors.matched([source]), self._anchors.vector)[1][0]
 
     def point(self, x: float, y: float, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-        """The state dict at (x, y), on the CPU. What is outside the vector is `w1`'s: run `update_bn`."""
+        """The state dict at (x, y), on the CPU. Batch-norm statistics are only mixed: run `update_bn`."""
         return self._anchors.combined(self._basis.coefficients(x, y), dtype)
 
     def evaluate(
@@ -93,7 +93,9 @@ class Plane:
             marker.values, marker.plane_values = results[i], results[len(markers) + i]
         cells = results[2 * len(markers) :]
         values = {name: np.reshape([cell[name] for cell in cells], (rows, columns)) for name in results[0]}
-        return Surface(np.array(x), np.array(y), values, markers)
+        return Surface(
+            np.array(x), np.array(y), values, markers, tuple(names_in(options.get("maximize", ())))
+        )
 
 
 def open_further(

@@ -9,7 +9,8 @@ import torch
 from thalweg import _core
 from thalweg._landscape import Position
 from thalweg._progress import progress_bar
-from thalweg.checkpoints import Checkpoint, CheckpointError
+from thalweg._roles import same_bits
+from thalweg.checkpoints import Checkpoint
 
 Slice = tuple[str, int, int]
 
@@ -25,12 +26,6 @@ def project(
     checkpoints: Sequence[Checkpoint], names: Sequence[str], *, progress: bool = False
 ) -> tuple[_core.Basis, list[Position]]:
     """The basis that the first three fix, and the positions of the others."""
-    for checkpoint in checkpoints:
-        for name in names:
-            if (dtype := checkpoint.entries[name].dtype).itemsize == 1:
-                raise CheckpointError(
-                    f"{checkpoint.label}: tensor {name!r} is {dtype}; it must be 16 bits or more"
-                )
     anchors, points = checkpoints[:3], checkpoints[3:]
     tasks = list(_tasks(anchors[0], names))
     starts = range(0, max(len(points), 1), _POINTS_PER_PASS)
@@ -80,7 +75,11 @@ def _run(checkpoints: Sequence[Checkpoint], tasks: list[list[Slice]]) -> Iterato
         for name, start, stop in task:
             pairs = zip(checkpoints, own.buffers, strict=True)
             slices = [checkpoint.read_range(name, start, stop, buffer) for checkpoint, buffer in pairs]
-            projector.add(f"tensor {name!r}", slices)
+            try:
+                projector.add(f"tensor {name!r}", slices)
+            except ValueError:  # What is the same everywhere adds nothing, even a mask of infinities.
+                if slices[0].isnan().all() or not all(same_bits(slices[0], other) for other in slices[1:]):
+                    raise
         return projector
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:

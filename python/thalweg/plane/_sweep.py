@@ -4,18 +4,18 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsFloat, TypedDict
 
 from torch import nn
 
 from thalweg._engine import modules
-from thalweg._landscape import Metrics
+from thalweg._landscape import Metrics, names_in
 from thalweg._progress import progress_bar
-from thalweg.averaging._batch_norm import Forward, batch_norm_layers, update_bn
+from thalweg.averaging._batch_norm import Forward
 from thalweg.plane._anchors import Anchors
-from thalweg.plane._borrow import borrowing
+from thalweg.plane._borrow import borrowing, layers_to_recount
 from thalweg.plane._journal import Journal, digest
 from thalweg.plane._ranks import Ranks, meeting
 from thalweg.plane._repeatable import Batches, seeded
@@ -27,8 +27,8 @@ Stop = Source | Sequence[float]
 
 _NO_LOADER = (
     "the model has batch norm, whose statistics hold only for the weights that they were gathered with. "
-    "Pass bn_loader=, a loader of training data, to recompute them at every point. If they were frozen in "
-    "training, pass recompute_bn=False (--no-recompute-bn) to keep them"
+    "Pass bn_loader=, a loader of training data, to recompute them at every point. To mix the anchors' "
+    "statistics instead, pass recompute_bn=False (--no-recompute-bn)"
 )
 
 
@@ -39,8 +39,10 @@ class Options(TypedDict, total=False):
     """Use only this many of them."""
     bn_forward: Forward | None
     """Runs one batch, as `forward` does for `update_bn`."""
-    recompute_bn: bool
-    """False keeps the first anchor's statistics, which is right only if they were frozen in training."""
+    recompute_bn: bool | None
+    """By default, all layers but those with the same statistics in every anchor. False mixes the anchors'."""
+    maximize: Collection[str]
+    """The metrics, such as accuracy, of which more is better. They are checked at the first point."""
     seed: int
     """Every point starts from the random state that this gives."""
     resume: str | os.PathLike[str] | None
@@ -60,7 +62,8 @@ def sweep(
     bn_loader: Iterable[Any] | None = None,
     bn_batches: int | None = None,
     bn_forward: Forward | None = None,
-    recompute_bn: bool = True,
+    recompute_bn: bool | None = None,
+    maximize: Collection[str] = (),
     seed: int = 0,
     resume: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -70,14 +73,14 @@ def sweep(
         raise TypeError("evaluate() takes a module, and then a function that measures it")
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         model = modules.unwrapped(model)  # DDP would give every rank the buffers of rank 0's point.
-    recompute = recompute_bn and bool(batch_norm_layers(model))
-    if recompute and bn_loader is None:
+    layers = layers_to_recount(model, anchors, recompute_bn)
+    if layers and bn_loader is None:
         raise ValueError(_NO_LOADER)
     if bn_batches is not None and operator.index(bn_batches) < 1:
         raise ValueError(f"bn_batches is {bn_batches}; it must be 1 or more")
 
     with meeting(split) as ranks, seeded(model, bn_loader, seed) as reseed:
-        held = bn_loader if recompute and bn_loader is not None else ()
+        held = bn_loader if layers and bn_loader is not None else ()
         batches = Batches(held, bn_batches, whole=bn_forward is not None)
         identity = _identity(anchors, stops, batches, seed) if resume is not None or ranks.size > 1 else {}
         for rank, other in enumerate(ranks.exchange(identity)):
@@ -90,20 +93,22 @@ def sweep(
             Journal(Path(resume), identity, len(stops)) if resume is not None and ranks.rank == 0 else None
         )
 
-        with borrowing(model, anchors) as borrowed:
+        with borrowing(model, anchors, layers, bn_forward) as borrowed:
 
             def visit(index: int) -> Metrics:
                 stop = stops[index]
                 if isinstance(stop, Source):
                     stop.check_unchanged()
-                    borrowed.load(read_all(stop.checkpoint))
-                else:
-                    borrowed.move_to(stop)
-                with modules.restoring(model):
-                    reseed()
-                    if recompute:
-                        update_bn(batches, model, forward=bn_forward)
-                    return _metrics(measure(model))
+                borrowed.visit(
+                    read_all(stop.checkpoint) if isinstance(stop, Source) else stop, batches, reseed
+                )
+                metrics = _metrics(measure(model))
+                for name in names_in(maximize):
+                    if name not in metrics:
+                        raise ValueError(
+                            f"there is no metric {name!r} to maximize; there are {list(metrics)}"
+                        )
+                return metrics
 
             # A GPU may choose other kernels from one run to the next.
             tolerance = 1e-2 if any(param.is_cuda for param in model.parameters()) else 1e-5
@@ -119,7 +124,7 @@ def _visit_all(
     tolerance: float,
     advance: Callable[[float], None],
 ) -> list[Metrics]:
-    """No digest can cover the user's function, so every run and rank measures the first point, to compare."""
+    """No digest can cover the user's function, so every run and rank measures some points again."""
     first, *others = ranks.exchange(visit(0))
     for rank, other in enumerate(others, start=1):
         if not _agree(first, other, tolerance):
@@ -134,6 +139,10 @@ def _visit_all(
             raise journal.refusal(f"its first point measured {journal.results[0]}, and now measures {first}")
     known = ranks.exchange(list(journal.results.items()) if journal is not None else [])[0]
     results: dict[int, Metrics] = {0: first} | dict(known)
+    for index in _telling(results):
+        now = ranks.exchange(visit(index))[0]
+        if journal is not None and not _agree(now, results[index], tolerance):
+            raise journal.refusal(f"its point {index + 1} measured {results[index]}, and now measures {now}")
 
     pending = [index for index in range(count) if index not in results]
     if ranks.size > 1 and pending:
@@ -157,6 +166,15 @@ def _visit_all(
         results |= found
         advance(len(chosen) / len(pending))
     return [results[index] for index in range(count)]
+
+
+def _telling(results: Mapping[int, Metrics]) -> list[int]:
+    """The recorded points that would best show an edited function: the last, and each metric's extremes."""
+    found = {max(results)}
+    for name in results[0]:
+        finite = {index: metrics[name] for index, metrics in results.items() if math.isfinite(metrics[name])}
+        found |= {pick(finite, key=finite.__getitem__) for pick in (min, max) if finite}
+    return sorted(found - {0})[-6:]
 
 
 def _identity(anchors: Anchors, stops: Sequence[Stop], batches: Batches, seed: int) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """One set of weights, whether it came as a module, a state dict or a path."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from thalweg._engine import modules
+from thalweg._engine.loan import lent
 from thalweg.checkpoints import Checkpoint, CheckpointError, open_checkpoint, plain_names, wrap_state_dict
 
 Weights = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
@@ -33,14 +35,23 @@ def open_weights(weights: Weights, label: str, key: str | None, *, copy: bool = 
         checkpoint = open_checkpoint(weights, key)
         paths = [Path(file).absolute() for file in {entry.source for entry in checkpoint.entries.values()}]
         return Source(checkpoint, files={path: _version(path) for path in paths})
-    parameters = None
     if isinstance(weights, nn.Module):
-        weights = named_tensors(weights)
-        parameters = frozenset(name for name, tensor in weights.items() if isinstance(tensor, nn.Parameter))
-    elif not isinstance(weights, Mapping):
+        with _unfolded(weights):
+            tensors = named_tensors(weights)
+            parameters = frozenset(
+                name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)
+            )
+            return Source(wrap_state_dict(read_all(wrap_state_dict(tensors, label, key)), label), parameters)
+    if not isinstance(weights, Mapping):
         raise TypeError(f"{label} is a {type(weights).__name__}; it must be a module, a state dict or a path")
     checkpoint = wrap_state_dict(weights, label, key)
-    return Source(wrap_state_dict(read_all(checkpoint), label) if copy else checkpoint, parameters)
+    return Source(wrap_state_dict(read_all(checkpoint), label) if copy else checkpoint)
+
+
+def _unfolded(model: nn.Module) -> contextlib.AbstractContextManager[object]:
+    """Weights are written in training mode, so they are read in it too."""
+    is_plain = modules.sharded_modules(model) or not modules.Modes(model).matter
+    return contextlib.nullcontext() if is_plain else lent(model, model.parameters(), via_cpu=True)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from thalweg._landscape import Array, Marker, ProfileData, SurfaceData
+from thalweg._landscape import Array, Marker, ProfileData, SurfaceData, names_in
 from thalweg.plot._bands import Bands, bands_of, number
 
 MAX_PANELS = 24
@@ -75,8 +75,8 @@ class Content:
     ) -> None:
         self.result = result
         self.title = None if title is None else printable(title, 100)
-        self.metrics = list(dict.fromkeys(_names(metrics or result.values)))
-        self.maximize = _names(maximize)
+        self.metrics = list(dict.fromkeys(names_in(metrics or result.values)))
+        self.maximize = [*result.maximize, *names_in(maximize)]
         self.cap = cap or {}
         for name in [*self.metrics, *self.maximize, *self.cap]:
             if name not in result.values:
@@ -182,7 +182,3 @@ class Content:
         ]
         title = f"{printable(name)}: barrier {number(excess.max())}"
         return Chart(title, f"from {first} (0) to {last} (1)", curves)
-
-
-def _names(names: Collection[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

@@ -109,9 +109,9 @@ THALWEG_INLINE Doubles load(const WideRun& run, const Operand operand) {
 }
 
 template <DType D>
-THALWEG_INLINE Stored<D> narrowed(double value) {
+THALWEG_INLINE Stored<D> narrowed(double value, double nudge) {
   if constexpr (is_16_bit_float(D)) {
-    return formats::nearest<HalfOf<D>>(value);
+    return formats::nearest<HalfOf<D>>(value, nudge);
   } else {
     return static_cast<Stored<D>>(value);
   }
@@ -129,7 +129,11 @@ THALWEG_INLINE void combine(const CombineArguments& arguments) {
     }
     const Operand out = bundle.operands[0];
     with_floating(out.dtype, [&]<DType D>() {
-      run.write<Stored<D>>(out, WideRun::pack(WideRun::each([&](int i) { return narrowed<D>(sums[i]); })));
+      run.write<Stored<D>>(
+          out, WideRun::pack(WideRun::each([&](int i) {
+            return narrowed<D>(
+                sums[i], arguments.nudges.present ? arguments.nudges.at(run.first + WideRun::place(i)) : 0);
+          })));
     });
   });
 }
