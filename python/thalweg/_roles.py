@@ -52,7 +52,9 @@ def roles_of(tensors: Mapping[str, Described], parameters: Collection[str] | Non
                 "weight" in last or "weight" in owner.split(".") or last.endswith(("qzeros", "blocks", "W_q"))
             )
             is_code = (
-                dtype != torch.bool and len(tensor.shape) > (0 if named else 1) and (named or owner in scaled)
+                dtype != torch.bool
+                and len(tensor.shape) > (0 if named else 1)
+                and (named or (owner in scaled and dtype.itemsize < 8))
             )
             return Role.code if is_code else Role.derived
         if (found := _UNIT_VECTOR.fullmatch(name)) and len(tensor.shape) == 1:

@@ -92,6 +92,10 @@ def test_a_published_bert_and_two_classifiers():
     assert_mean(result.classifier, *(model.classifier for model in tuned))
     assert {name.partition(".")[0] for name in summary.left_out} == {"cls"}
     assert summary.partial == ("classifier.bias", "classifier.weight")
+    average_checkpoints(["base", "a"], "only base", weights=[1, 0])
+    assert torch.equal(
+        load_file("only base/model.safetensors")["classifier.weight"], tuned[0].classifier.weight
+    )
 
 
 def test_a_published_bert_keeps_one_of_its_two_heads():
@@ -127,6 +131,9 @@ def test_rows_must_mean_the_same(settings, words, difference):
     if difference is None:
         assert average_checkpoints(["a", "b"], "out").averaged
         return
+    bert(hidden_act=settings.get("hidden_act", "gelu")).save_pretrained("base")
+    with pytest.raises(CheckpointError, match="not of one model"):
+        average_checkpoints(["base", "a", "b"], "out")
     for action in (lambda: average_checkpoints(["a", "b"], "out"), lambda: thalweg.Line("a", "b")):
         with pytest.raises(CheckpointError, match=difference):
             action()
@@ -287,3 +294,9 @@ def test_saved_adapters_are_anchors_for_the_live_model():
     adapted(base, "d", lora_alpha=99, modules_to_save=["ln_f"])
     with pytest.raises(CheckpointError, match="lora_alpha"):
         thalweg.Line("a", "d")
+    peft = pytest.importorskip("peft")
+    named = peft.PeftModel.from_pretrained(copy.deepcopy(base), "c", adapter_name="mine")
+    ends = thalweg.Line("a", "b").evaluate(named, lambda model: model(IDS).logits.sum(), 2).values["loss"]
+    assert ends == pytest.approx(own[:2], abs=1e-4)
+    with pytest.raises(ValueError, match="lora_alpha is 99 in the model"):
+        thalweg.Line("a", "b").evaluate(peft.PeftModel.from_pretrained(base, "d"), lambda model: 0)

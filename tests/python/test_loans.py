@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 import random
 import signal
 import time
@@ -112,6 +113,13 @@ def test_update_bn_changes_only_the_statistics_of_layers_that_train():
     assert changed == {"1.running_mean", "1.running_var", "1.num_batches_tracked"}
 
 
+def test_update_bn_reaches_into_a_new_wrapper_around_a_model_that_evaluates():
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval())
+    model[0][0].unused = nn.LazyLinear(1).eval()
+    thalweg.update_bn([torch.randn(8, 2)] * 3, model)
+    assert model[0][1].num_batches_tracked == 3
+
+
 def test_a_sweep_measures_no_weight_that_its_own_passes_moved():
     line = Line(with_codebook(), with_codebook())
     profile = line.evaluate(with_codebook(), lambda m: m[2].codes.sum(), 9, bn_loader=[torch.randn(8, 2)])
@@ -172,7 +180,9 @@ def test_a_state_dict_from_inside_applied_stays_the_average(device):
     with averaged(model, model[0].weight, [1, 5]).applied():
         model[2].running_mean.fill_(7)
         state, part, twin = model.state_dict(), model[1].state_dict(), copy.deepcopy(model)
+        pickled = pickle.dumps(model)
     assert [state["0.weight"].item(), part["weight"].item(), state["2.running_mean"].item()] == [3, 3, 7]
+    assert b"thalweg" not in pickled
     assert state["0.weight"] is state["1.weight"]
     for one in (model, twin):
         assert one.state_dict()["0.weight"].data_ptr() == one[0].weight.data_ptr()
@@ -238,6 +248,20 @@ def test_an_average_follows_the_optimizer_that_replaces_its_own(make, successor)
     average.detach()
     train(model, first, 1)
     assert average.samples == 5
+
+
+@either
+def test_an_optimizer_beside_the_followed_one_adds_no_samples(make):
+    model = nn.Linear(1, 1)
+    main, other = make(model.parameters(), lr=1), make([model.bias], lr=1)
+    average = SWA(model, main)
+    train(model, main, 10, then=other.step)
+    assert average.samples == 10
+    with pytest.raises(ZeroDivisionError):
+        main.step(lambda: 1 / 0)
+    halves = make([model.weight, torch.zeros(1)], lr=1), make([model.bias], lr=1)
+    train(model, halves[0], 10, then=halves[1].step)
+    assert average.samples == 19
 
 
 @either

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from thalweg._engine import modules
 from thalweg._engine.tensors import local, mark_written
@@ -20,7 +21,7 @@ class Copies:
     """Some tensors' values, to be put back any number of times."""
 
     def __init__(self, tensors: Iterable[Tensor], *, via_cpu: bool = False) -> None:
-        self.tensors = list({id(tensor): tensor for tensor in tensors}.values())
+        self.tensors = list({id(tensor): tensor for tensor in tensors if not is_lazy(tensor)}.values())
         self._copies = [local(t).detach().to("cpu" if via_cpu else t.device, copy=True) for t in self.tensors]
         self._versions = self._read_versions()
 

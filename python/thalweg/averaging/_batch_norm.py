@@ -65,8 +65,9 @@ def _all_at_once(recount: "Recount") -> Iterator[None]:
 
 
 def frozen_layers(model: nn.Module) -> list[_NormBase]:
-    """Those that were switched to evaluation on their own."""
-    return [layer for layer in batch_norm_layers(model) if model.training and not layer.training]
+    """Those that evaluate while the model trains. A new wrapper around a model that evaluates is not that."""
+    trains = any(module.training and module._parameters for module in model.modules())
+    return [layer for layer in batch_norm_layers(model) if trains and not layer.training]
 
 
 class Recount:

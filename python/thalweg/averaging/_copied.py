@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,32 +13,41 @@ from thalweg._engine.tensors import is_sharded
 
 
 class _Copier:
+    """A hook of `state_dict`."""
+
     def __init__(self, params: Iterable[Tensor], on_cpu: bool) -> None:
         self._lent = set(map(id, params))
         self._on_cpu = on_cpu
-        self._copies: weakref.WeakValueDictionary[tuple[int, int], Tensor] = weakref.WeakValueDictionary()
+        self._copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def replace(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
         params = ((name, param) for name, param in module._parameters.items() if id(param) in self._lent)
         for name, tensor in itertools.chain(params, module._buffers.items()):
             value = state.get(prefix + name)
             if isinstance(value, Tensor) and value is not tensor:  # `keep_vars` asks for the tensor itself.
-                key = id(state), id(tensor)  # Tied names share a copy.
-                if (copy := self._copies.get(key)) is None or not any(
-                    copy is other for other in state.values()
-                ):
+                copy = self._copies.get(id(tensor))  # Tied names share one.
+                if copy is None or not any(copy is other for other in state.values()):
                     device = "cpu" if self._on_cpu and not is_sharded(value) else value.device
-                    copy = self._copies[key] = value.to(device, copy=True)
+                    copy = self._copies[id(tensor)] = value.to(device, copy=True)
                 state[prefix + name] = copy
 
 
-_copiers: weakref.WeakKeyDictionary[nn.Module, list[_Copier]] = weakref.WeakKeyDictionary()
+class _Hooks(OrderedDict[int, Any]):
+    """A module's hooks. A copy or a pickle of the model does not get ours."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ([item for item in self.items() if not isinstance(item[1], _Copier)],)
 
 
-def _hook(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
-    """It does nothing in a copy of the model, which inherits it."""
-    for copier in _copiers.get(module, ())[-1:]:
-        copier.replace(module, state, prefix)
+@contextlib.contextmanager
+def _hooked(module: nn.Module, copier: _Copier) -> Iterator[None]:
+    own = module._state_dict_hooks
+    module._state_dict_hooks = _Hooks([(id(copier), copier), *own.items()])
+    try:
+        yield
+    finally:
+        own.update((key, hook) for key, hook in module._state_dict_hooks.items() if hook is not copier)
+        module._state_dict_hooks = own
 
 
 @contextlib.contextmanager
@@ -47,7 +57,5 @@ def copied_state_dicts(model: nn.Module, params: Iterable[Tensor], on_cpu: bool)
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             if module._parameters or module._buffers:
-                _copiers.setdefault(module, []).append(copier)
-                undo.callback(_copiers[module].pop)
-                undo.enter_context(nn.Module.register_state_dict_post_hook(module, _hook))
+                undo.enter_context(_hooked(module, copier))
         yield

@@ -90,24 +90,44 @@ class _Watch:
     """Samples after the steps that our own pass does not.
 
     Those are the followed optimizer's if it is not ours, and those of any that has taken its place: a new one
-    over the same parameters, or the one inside a wrapper whose own `step` is never called. Steps nest, as
-    when a wrapper or a subclass calls another, and then count once.
+    over the same parameters, or the one inside a wrapper whose own `step` is never called. An optimizer that
+    steps beside the followed one, or inside its step, adds no samples.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._followed = weakref.ref(optimizer)
-        self._stands_in: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._followed = self._leader = weakref.ref(optimizer)
+        self._led = _ids(optimizer)
+        self._beside: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._newcomers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        """Those that have stepped once since the leader did."""
         self._stepping: int | None = None  # The optimizer whose step is to be sampled.
-        self._in_followed_step = self._may_be_dummy = False
+        self._in_leaders_step = self._may_be_dummy = False
         self._skipped_before: Tensor | None = None
 
+    def _takes_the_lead(self, optimizer: torch.optim.Optimizer) -> bool:
+        if optimizer is self._followed():
+            self._beside.update(filter(None, [self._leader()]))
+            return True
+        if optimizer in self._beside:
+            return False
+        own = _ids(optimizer)
+        led = self._led if (leader := self._leader()) is None else _ids(leader)
+        if optimizer in self._newcomers or (led <= own and not self._in_leaders_step):
+            return True
+        (self._beside if own.isdisjoint(led) else self._newcomers).add(optimizer)
+        return False
+
     def before(self, average: Sampler, optimizer: torch.optim.Optimizer) -> None:
-        if (followed := self._followed()) is optimizer:
-            self._in_followed_step = True
-            if isinstance(optimizer, Optimizer):
-                self._stepping = None
+        if optimizer is not self._leader():
+            if not self._takes_the_lead(optimizer):
                 return
-        elif followed is None or self._in_followed_step or not self._replaces(optimizer, followed):
+            self._leader, self._led = weakref.ref(optimizer), _ids(optimizer)
+            self._newcomers.discard(optimizer)
+        if self._newcomers:
+            self._beside |= self._newcomers
+            self._newcomers.clear()
+        self._in_leaders_step, self._stepping = True, None
+        if optimizer is self._followed() and isinstance(optimizer, Optimizer):
             return
         average._check_not_applied("step the optimizer")
         self._stepping = id(optimizer)
@@ -115,8 +135,8 @@ class _Watch:
         self._skipped_before = _skipped_steps(optimizer)
 
     def after(self, average: Sampler, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer is self._followed():
-            self._in_followed_step = False
+        if optimizer is self._leader():
+            self._in_leaders_step = False
         if self._stepping != id(optimizer):
             return
         self._stepping = None
@@ -128,12 +148,6 @@ class _Watch:
         average._sample(
             forced=False, skipped=None if skipped is None else torch.as_tensor(skipped), by=optimizer
         )
-
-    def _replaces(self, optimizer: torch.optim.Optimizer, followed: torch.optim.Optimizer) -> bool:
-        if optimizer not in self._stands_in:
-            new, old = _ids(optimizer), _ids(followed)
-            self._stands_in[optimizer] = new <= old or old <= new
-        return self._stands_in[optimizer]
 
 
 _watches: weakref.WeakKeyDictionary[Sampler, _Watch] = weakref.WeakKeyDictionary()

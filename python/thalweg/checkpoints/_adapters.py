@@ -53,6 +53,12 @@ class Adapters:
         self._pair = functools.lru_cache(8)(self._compute)
         self._squares: dict[str, tuple[float, float]] = {}
         self._check_kind()
+        for name in checkpoints[like].entries:
+            down = re.sub("(lora[._])up", r"\1down", re.sub("(lora_(embedding_)?)B", r"\1A", name))
+            if _DOWN.fullmatch(down) and down not in checkpoints[like].entries:
+                raise CheckpointError(
+                    f"{checkpoints[like].label}: lacks tensor {down!r}, a factor of an adapter"
+                )
         self.factors: dict[str, Entry] = {}
         self.config: dict[str, Any] = {}
         """The settings that the output must have."""
@@ -64,7 +70,7 @@ class Adapters:
         if self.factors and self._like is None:
             usual = max(ranks.values())
             pattern = {
-                re.escape(module.removeprefix("base_model.model.")): r
+                "^" + re.escape(module.removeprefix("base_model.model.")): r
                 for module, r in ranks.items()
                 if r != usual
             }
@@ -96,6 +102,7 @@ class Adapters:
                 else []
             )
             odd += [f"init_lora_weights {start}"] if re.match("pissa|olora|corda|loftq", str(start)) else []
+            odd += ["target_parameters"] if config.get("target_parameters") else []
             if odd:
                 raise CheckpointError(
                     f"{checkpoint.label}: is an adapter whose mean cannot be stored as one "

@@ -311,13 +311,15 @@ def _columns(
                 raise CheckpointError(
                     f"{entry.source}: tensor {names[0]!r} is {entry.dtype}, which cannot be written"
                 )
-        role = Role.code if any(own[names[0]] is Role.code for own in roles) else roles[-1][names[0]]
+        role = Role.code if any(each[names[0]] is Role.code for each in roles) else roles[-1][names[0]]
         having = [
             index for index, checkpoint in enumerate(checkpoints) if names[0] not in checkpoint.borrowed
         ]
-        share = math.fsum(coefficients[index] for index in having)
-        factor = math.fsum(coefficients) / share if share and len(having) < len(checkpoints) else 1.0
-        made_of = tuple(entries[i] for i in having), tuple(factor * coefficients[i] for i in having)
+        own = [coefficients[index] for index in having]
+        if len(having) < len(checkpoints):
+            share = math.fsum(own)
+            own = [one / share if share > 0 else 1 / len(own) for one in own]
+        made_of = tuple(entries[index] for index in having), tuple(own)
         stored = [name for name in names if not all(name in model.implied for model in models)] or names[:1]
         columns += [Column(name, *made_of, role, dtype, min(names)) for name in stored]
         implied |= {name: stored[0] for name in names if name not in stored}

@@ -53,7 +53,7 @@ def is_dropped_on_loading(name: str) -> bool:
 def _spelling(name: str) -> str:
     """Without a live adapter's name, which peft does not save, or BERT's old names in a layer norm."""
     name = re.sub(r"(\.(?:lora_[A-Za-z_]+|ia3_l|modules_to_save))\.default(?![^.])", r"\1", name)
-    name = name.replace(".modules_to_save.", ".")
+    name = name.replace(".modules_to_save.", ".").replace("magnitude_vector.weight", "magnitude_vector")
     return re.sub(
         r"(?<=LayerNorm\.)(gamma|beta)$", lambda old: "weight" if old[0] == "gamma" else "bias", name
     )

@@ -16,47 +16,39 @@ _HARMLESS = re.compile(
     r"|no_repeat_.*|.*suppress_tokens|forced_.*|mask_(time|feature)_.*|apply_spec_augment|sample_size|pretraining_tp"
     r"|inference_mode|revision|target_modules|modules_to_save|tokenizer_class|prefix|chunk_size_feed_forward"
 )
-_LORA_SCALE = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+LORA_SCALE = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 _WHOLE_FILES = "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"
 
 
 def check_settings(checkpoints: Sequence[Checkpoint], *, but_scale: bool = False) -> None:
     """Settings are compared where both sides state them. `but_scale` lets LoRA's ranks and alphas differ."""
-    in_folders = [
-        checkpoint
-        for checkpoint in checkpoints
-        if checkpoint.folder is not None and checkpoint.part is not None
-    ]
-    for other in in_folders[1:]:
-        first = in_folders[0]
-        configs = [
-            {k: v for k, v in config_of(c.part).items() if not (but_scale and k in _LORA_SCALE)}
-            for c in (first, other)
-        ]
-        for difference in _differences(configs[0], configs[1]):
-            _refuse(first.label, other.label, difference)
+    distinct: list[tuple[str, dict[str, Any]]] = []
+    for checkpoint in (one for one in checkpoints if one.folder is not None):
+        config = {k: v for k, v in config_of(checkpoint.part).items() if not (but_scale and k in LORA_SCALE)}
+        for label, earlier in distinct:
+            for difference in _differences(earlier, config):
+                _refuse(label, checkpoint.label, difference)
+        distinct += [(checkpoint.label, config)] if all(config != earlier for _, earlier in distinct) else []
 
 
 def check_vocabularies(folders: Sequence[Path]) -> None:
     """Also those in subfolders of the same name, as in a diffusers pipeline."""
-    for place in (
-        [Path(), *(path.relative_to(folders[0]) for path in sorted(folders[0].glob("tokenizer*/")))]
-        if folders
-        else []
-    ):
-        known: tuple[Path, dict[Any, Any]] | None = None
-        for folder in (folder / place for folder in folders) if len(folders) > 1 else ():
-            if known is not None and _same_files(known[0], folder):
+    if len(folders) < 2:
+        return
+    for place in ["", *(path.name for path in sorted(folders[0].glob("tokenizer*/")))]:
+        known: dict[Any, tuple[Any, Path]] = {}
+        for index, folder in enumerate(folder / place for folder in folders):
+            if index > 0 and _same_files(folders[index - 1] / place, folder):
                 continue
-            if tokens := _vocabulary(folder):
-                known = known or (folder, tokens)
-                for row in (row for row in tokens if known[1].get(row, tokens[row]) != tokens[row]):
+            for row, token in _vocabulary(folder).items():
+                other, source = known.setdefault(row, (token, folder))
+                if other != token:
                     what = (
-                        f"token {row} is {known[1][row]!r} and {tokens[row]!r}"
+                        f"token {row} is {other!r} and {token!r}"
                         if isinstance(row, int)
                         else f"their {row} differ"
                     )
-                    _refuse(str(known[0]), str(folder), what)
+                    _refuse(str(source), str(folder), what)
 
 
 def _same_files(one: Path, other: Path) -> bool:
@@ -76,7 +68,7 @@ def _differences(one: Mapping[str, Any], other: Mapping[str, Any], within: str =
         a, b = one[key], other[key]
         if _HARMLESS.fullmatch(key) or (key == "id2label" and not (_are_named(a) and _are_named(b))):
             continue
-        if isinstance(a, dict) and isinstance(b, dict) and key not in _LORA_SCALE:
+        if isinstance(a, dict) and isinstance(b, dict) and key not in LORA_SCALE:
             yield from _differences(a, b, f"{within}{key}.")
         else:
             yield f"{within}{key} is {a!r:.60} and {b!r:.60}"

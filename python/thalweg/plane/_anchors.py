@@ -12,6 +12,7 @@ from thalweg._engine.sums import Combiner
 from thalweg._roles import Role, roles_of, same_bits
 from thalweg.checkpoints import Checkpoint, CheckpointError, match_checkpoints
 from thalweg.checkpoints._checkpoint import all_equal
+from thalweg.checkpoints._folder import config_of
 from thalweg.checkpoints._names import rename_like
 from thalweg.plane._weights import Source, Weights, open_weights, read_all, short_labels
 
@@ -37,6 +38,8 @@ class Anchors:
         self._checkpoints = match_checkpoints([source.checkpoint for source in self._sources], like=0)
         known = next((source.parameters for source in self._sources if source.parameters is not None), None)
         entries = self._checkpoints[0].entries
+        parts = (one.part for one in self._checkpoints if one.part is not None and one.part.is_adapter)
+        self.adapter_config = config_of(next(parts, None))
         if known is not None:
             known = frozenset(rename_like(known, entries).values())
         excluded = self._excluded([exclude] if isinstance(exclude, str) else list(exclude))

@@ -12,6 +12,7 @@ from thalweg._engine.tensors import mark_written
 from thalweg._uninterrupted import uninterrupted
 from thalweg.averaging._batch_norm import Forward, Recount, batch_norm_layers
 from thalweg.checkpoints._names import is_dropped_on_loading, rename_like
+from thalweg.checkpoints._settings import LORA_SCALE
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._weights import named_tensors
 
@@ -118,9 +119,26 @@ def borrowing(
         yield Borrowed(model, anchors, loan, recount)
 
 
+def _as_saved(model: Any, tensors: dict[str, Tensor], saved: dict[str, Any], label: str) -> dict[str, Tensor]:
+    """Check that a peft model's active adapter has the saved one's scale, and name it as the default."""
+    active = getattr(model, "active_adapter", None)
+    if not isinstance(active, str):
+        return tensors
+    for key in LORA_SCALE:
+        if ((live := getattr(model.peft_config[active], key, None)) or None) != (saved.get(key) or None):
+            raise ValueError(f"{key} is {live!r} in the model's adapter, but {saved.get(key)!r} in {label}")
+    swap = {active: "default", "default": active}
+    return {
+        ".".join(swap.get(part, part) if i > 2 else part for i, part in enumerate(name.split("."))): tensor
+        for name, tensor in tensors.items()
+    }
+
+
 def _targets(model: nn.Module, anchors: Anchors) -> dict[str, Tensor]:
     """The model's tensor for each name of the anchors. They may lack its buffers and frozen parameters."""
     tensors, first, label = named_tensors(model), anchors.states[0], anchors.labels[0]
+    if adapter := anchors.adapter_config:
+        tensors = _as_saved(model, tensors, adapter, label)
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     targets = {}
     for name, in_model in rename_like(first, tensors).items():
