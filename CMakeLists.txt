@@ -49,6 +49,8 @@ macro(thalweg_instruction_set name)
   target_compile_options(thalweg_${name} PRIVATE -O3 -U_GLIBCXX_ASSERTIONS ${ARGN})
   # A copy of each loop for each choice of a rule's options would be no faster, and takes long to compile.
   target_compile_options(thalweg_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-unswitch-loops>)
+  # Under AddressSanitizer, tracking the scope of every inlined temporary makes this file four times as slow to compile.
+  target_compile_options(thalweg_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-sanitize-address-use-after-scope>)
   list(APPEND thalweg_objects $<TARGET_OBJECTS:thalweg_${name}>)
 endmacro()
 set(thalweg_objects "")

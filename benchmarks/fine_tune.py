@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import thalweg
 from benchmarks.timing import describe_machine, print_table
 
 LENGTH = 64
@@ -34,12 +35,21 @@ class Mode:
     dtype: torch.dtype
     options: dict[str, Any]
     only_timed: bool = False
+    in_backward: bool = False
 
 
+LEAN = {"state_bits": 8, "master_weights": False}
 MODES = {
     "float32": Mode("PyTorch fused, float32", "torch.optim", "AdamW", torch.float32, {"fused": True}),
     "bf16": Mode("Thalweg, bf16", "thalweg.optim", "AdamW", torch.bfloat16, {}),
     "8-bit": Mode("Thalweg, bf16 and 8-bit", "thalweg.optim", "AdamW", torch.bfloat16, {"state_bits": 8}),
+    "no-master": Mode(
+        "Thalweg, bf16, 8-bit and no master weights", "thalweg.optim", "AdamW", torch.bfloat16, LEAN
+    ),
+    "in-backward": Mode(
+        "The same, in backward", "thalweg.optim", "AdamW", torch.bfloat16, LEAN, in_backward=True
+    ),
+    "stock-bf16": Mode("PyTorch fused, bf16", "torch.optim", "AdamW", torch.bfloat16, {"fused": True}),
     "bitsandbytes": Mode(
         "bitsandbytes 8-bit, bf16", "bitsandbytes.optim", "AdamW8bit", torch.bfloat16, {}, True
     ),
@@ -67,7 +77,7 @@ class WideProducts(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _megabytes(field: str) -> float:
+def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
@@ -83,10 +93,12 @@ def run(mode: Mode, arguments: argparse.Namespace, rows: Tensor) -> tuple[float 
     adamw = getattr(importlib.import_module(mode.module), mode.name)
     load: Any = AutoModelForCausalLM.from_pretrained
     load(arguments.model)  # This imports the model's code, which is not to be counted.
-    at_start = _megabytes("VmRSS")
+    at_start = megabytes("VmRSS")
     model = load(arguments.model, dtype=mode.dtype).to(device).eval()  # With no dropout, the runs compare.
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
     optimizer = adamw(model.parameters(), lr=arguments.lr, weight_decay=0.01, **mode.options)
+    if mode.in_backward:
+        thalweg.step_in_backward(model, optimizer)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, arguments.steps)
     emulated = (
         mode.dtype == torch.bfloat16 and device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -105,7 +117,7 @@ def run(mode: Mode, arguments: argparse.Namespace, rows: Tensor) -> tuple[float 
         optimizer.zero_grad()
         schedule.step()
         times.append((end - middle, _now(device) - start))
-    peak = torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else _megabytes("VmHWM") - at_start
+    peak = torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else megabytes("VmHWM") - at_start
     step_ms, iteration_ms = (1e3 * statistics.median(each) for each in zip(*times[WARM_UP:], strict=True))
     return None if mode.only_timed else _loss(model, held_out), step_ms, iteration_ms, peak
 

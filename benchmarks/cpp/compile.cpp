@@ -50,7 +50,9 @@ cuda::Variant variant_for(const Rule& rule, Storage storage, Order layout, bool 
   const std::array averages{averaged ? like_weight(working_dtype(storage.weight)) : TensorView()};
   const Group group{rule};
   core::Task task;
-  task.plan({0, storage.quantized, weight, grad, slots, averages}, &group);
+  Parameter parameter{0, storage.quantized, weight, grad, slots, averages};
+  parameter.master_weights = storage.master_weights;
+  task.plan(parameter, &group);
   return cuda::choose_variant(task.job, task.accumulators, task.geometry.data());
 }
 
@@ -93,6 +95,7 @@ std::map<std::string, cuda::Recipe> recipes_for(std::string_view which) {
     add(cuda::Prologue{static_cast<std::int32_t>(rule.index())});
     for (const DType dtype : {DType::float64, DType::float32, DType::bfloat16, DType::float16}) {
       for (const bool quantized : {false, true}) {
+        add(variant_for(rule, {dtype, quantized, false}, Order::contiguous, false));
         const bool in_every_way =
             form_of(rule) == form_of(AdamW{}) && (dtype == DType::float32 || dtype == DType::bfloat16);
         for (int way = 0; way < (in_every_way ? 8 : 1); ++way) {

@@ -48,6 +48,7 @@ struct Parameter {
   std::uint32_t id = 0;            ///< With the step and the element, this fixes the random rounding.
   std::int64_t first_element = 0;  ///< Where a shard starts in its whole tensor, for that rounding.
   int norm_part = 0;               ///< The entry of `Control::norm_parts` that it adds to; negative for none.
+  bool master_weights = true;      ///< See `Storage`.
 };
 
 /// Fixes the noise of `Engine::combine`'s stochastic rounding.
@@ -71,6 +72,8 @@ struct Control {
   /// the caller reduce them in place, and takes their total as the squared norm.
   std::span<double> norm_parts{};
   std::function<void()> exchange{};
+  bool measures_norm =
+      false;  ///< Work out the norm with no `max_grad_norm`, and neither clip nor skip by it.
 };
 
 /// Throws std::invalid_argument if an option is out of range or a scalar is on another device.

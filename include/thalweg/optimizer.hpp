@@ -16,9 +16,10 @@
 namespace thalweg {
 
 struct GroupOptions {
-  std::optional<int> state_bits{};  ///< 32 or 8. By default, the optimizer's.
-  Schedule schedule{};              ///< Sets the rule's `lr` before each step.
-  ScalarView lr{};                  ///< A rate that lives on the GPU, for captured graphs. See `Group`.
+  std::optional<int> state_bits{};       ///< 32 or 8. By default, the optimizer's.
+  Schedule schedule{};                   ///< Sets the rule's `lr` before each step.
+  ScalarView lr{};                       ///< A rate that lives on the GPU, for captured graphs. See `Group`.
+  std::optional<bool> master_weights{};  ///< By default, the optimizer's.
 };
 
 struct OptimizerOptions {
@@ -29,6 +30,7 @@ struct OptimizerOptions {
   ScalarView lr{};          ///< For group 0.
   ScalarView grad_scale{};  ///< A loss scale to divide gradients by, on the first weight's device.
   Execution execution{};
+  bool master_weights = true;  ///< False: 16-bit weights get no remainder, and are rounded stochastically.
 };
 
 /// Steps the caller's weights by the caller's gradients, and owns the state in between. After the first

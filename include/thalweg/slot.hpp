@@ -15,7 +15,8 @@ namespace thalweg {
 /// All that a parameter's slots depend on, beside its rule.
 struct Storage {
   DType weight = DType::float32;
-  bool quantized = false;  ///< Each slot takes its narrowest format.
+  bool quantized = false;      ///< Each slot takes its narrowest format.
+  bool master_weights = true;  ///< False: a 16-bit weight has no remainder, and is rounded stochastically.
 
   bool operator==(const Storage&) const = default;
 };
@@ -64,7 +65,7 @@ struct Slot {
 }
 
 [[nodiscard]] constexpr Format remainder_format(Storage storage) {
-  if (!is_16_bit_float(storage.weight)) {
+  if (!is_16_bit_float(storage.weight) || !storage.master_weights) {
     return Format::none;
   }
   return storage.quantized ? Format::remainder8 : Format::remainder16;

@@ -118,9 +118,13 @@ SharedOptions read_shared_options(nb::handle group) {
   if (PyBool_Check(norm.ptr())) {
     wrong("max_grad_norm", norm, "a number or None");
   }
+  const nb::handle master = find(group, key_for("master_weights"));  // Absent means True.
+  if (master.is_valid() && !PyBool_Check(master.ptr())) {
+    wrong("master_weights", master, "True or False");
+  }
   const nb::handle format = find(group, key_for("thalweg_format"));
   const SharedOptions result{norm.is_none() ? std::nullopt : std::optional(number("max_grad_norm", norm)),
-                             width == 8, flag(group, "differentiable"),
+                             width == 8, master.ptr() != Py_False, flag(group, "differentiable"),
                              format.is_valid() && format.not_equal(nb::int_(state_format_version))};
   validate(Control{.max_grad_norm = result.max_grad_norm});
   return result;

@@ -22,6 +22,7 @@ inline constexpr int state_format_version = 2;
 struct SharedOptions {
   std::optional<double> max_grad_norm;
   bool eight_bits;
+  bool master_weights;
   bool differentiable;
   bool other_version;  ///< Its state came from a pickle, or was otherwise not loaded by us.
 };

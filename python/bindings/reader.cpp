@@ -30,6 +30,7 @@ void Reader::read(nb::handle work) {
   state_ = nb::cast<nb::dict>(work.attr(key_for("state")));
   shards_ = nb::cast<nb::dict>(work.attr(key_for("shards")));
   gradients_ = nb::cast<nb::dict>(work.attr(key_for("gradients")));
+  chosen_ = nb::object(work.attr(key_for("chosen")));
   const nb::list listed = list_at(work, "groups");
   const nb::list averages = list_at(work, "averages");
   const nb::object rule = work.attr(key_for("rule"));
@@ -85,8 +86,12 @@ void Reader::add_group(const Rule& kind, nb::handle group, const SharedOptions& 
     Parameter parameter;
     parameter.id = static_cast<std::uint32_t>(parameters.size());
     parameter.quantized = shared.eight_bits;
+    parameter.master_weights = shared.master_weights;
     parameters.emplace_back();
     sources.push_back(nb::borrow(param));
+    if (!chosen_.is_none() && !find_by_id(chosen_, param).is_valid()) {
+      continue;
+    }
     const nb::object grad = nb::getattr(param, grad_key);
     if (grad.is_none()) {
       continue;
@@ -103,7 +108,8 @@ void Reader::add_group(const Rule& kind, nb::handle group, const SharedOptions& 
       read_for = parameter.weight.device;
       form = form_of(groups.emplace_back(read_group(kind, group, *read_for, viewer)).rule);
     }
-    const Layout& layout = layout_of(groups.back().rule, form, {parameter.weight.dtype, parameter.quantized});
+    const Layout& layout = layout_of(groups.back().rule, form,
+                                     {parameter.weight.dtype, parameter.quantized, parameter.master_weights});
     std::uintptr_t scales = 0;
     std::uintptr_t& known = known_scales_[parameter.id];
     if (!view_state(param, layout, parameter, scales)) {
@@ -174,7 +180,7 @@ bool Reader::view_state(nb::handle param, const Layout& layout, Parameter& param
     return true;
   }
   const nb::handle entry = entry_of(param);
-  if (!entry.is_valid()) {
+  if (!entry.is_valid() || (!parameter.master_weights && find(entry, key_for("remainder")).is_valid())) {
     return false;
   }
   const std::size_t first = slots_.size();

@@ -54,7 +54,7 @@ class Reader {
   void view_averaged_only(std::size_t place);
   [[nodiscard]] std::optional<TensorView> view_accumulator(nb::handle tensor, const TensorView& weight);
 
-  nb::handle state_, shards_, gradients_;
+  nb::handle state_, shards_, gradients_, chosen_;
   Py_ssize_t state_position_ = 0;
   std::deque<Layout> layouts_;
   std::vector<TensorView> slots_;  ///< Reserved in full, so that spans into it stay valid.

@@ -70,7 +70,8 @@ void bind_slots(nb::module_& module) {
       .def_ro("needed", &Slot::needed);
   module.def("slots",
              [](std::string_view rule, const nb::dict& group, int device, DType weight, bool quantized) {
-               return slots_of(checked_rule(rule, group, device), {weight, quantized});
+               return slots_of(checked_rule(rule, group, device),
+                               {weight, quantized, read_shared_options(group).master_weights});
              });
   module.def("worth_quantizing",
              [](const Shape& shape) { return worth_quantizing(TensorView().with_shape(shape)); });

@@ -21,6 +21,8 @@ class Stepper {
       reader_.read(work);
       if (reader_.repairs.empty()) {
         engine_.prepare(reader_.groups, reader_.parameters);
+      } else {
+        reader_.viewer.release();  // So that each tensor that a repair replaces is freed at once.
       }
     } catch (const ParameterError& error) {
       raise(parameter_error, error.what(), error.index());
@@ -54,6 +56,9 @@ class Stepper {
       const std::size_t size = nb::len(norm_parts);
       control.norm_parts = {viewer.numbers(norm_parts, "norm parts", static_cast<std::int64_t>(size), home),
                             size};
+      control.measures_norm = true;
+    }
+    if (!exchange.is_none()) {
       control.exchange = [exchange] {
         const nb::gil_scoped_acquire gil;
         exchange();

@@ -4,7 +4,8 @@ import torch  # noqa: F401  Loaded before the extension, so that both use PyTorc
 
 from thalweg import _core, optim
 from thalweg.averaging import EMA, SWA, SawtoothLR, update_bn
+from thalweg.backward import step_in_backward
 from thalweg.plane import Line, Plane, Surface
 
 __version__ = _core.version()
-__all__ = ["EMA", "SWA", "Line", "Plane", "SawtoothLR", "Surface", "optim", "update_bn"]
+__all__ = ["EMA", "SWA", "Line", "Plane", "SawtoothLR", "Surface", "optim", "step_in_backward", "update_bn"]

@@ -147,6 +147,8 @@ class _Work(Protocol):
     """By a DTensor's id: its spec, its norm part, its first element, and whether its state may be 8-bit."""
     gradients: dict[int, Tensor]
     """By a parameter's id: a plain tensor to use in place of its gradient."""
+    chosen: dict[int, Tensor] | None
+    """By id, the only parameters to step."""
 
 class Repair(enum.Enum):
     version = 0
@@ -187,7 +189,10 @@ class Stepper:
         norm_parts: Tensor | None,
         exchange: Callable[[], None] | None,
     ) -> None:
-        """Take the step. The tensors here share one device; see `Control` in engine.hpp."""
+        """Take the step. The tensors here share one device; see `Control` in engine.hpp.
+
+        With `norm_parts` the norm is measured, also where nothing is clipped.
+        """
 
     def release(self) -> None:
         """Let go of all that `prepare` held."""

@@ -130,8 +130,8 @@ class PlainWeights {
   const T* grads_ahead_;
 };
 
-/// 16-bit weights, their remainders and their gradients. Weights that are only read may have no remainder:
-/// void.
+/// 16-bit weights, their remainders and their gradients. With no remainders, they are rounded stochastically.
+/// That is a branch and not another loop, since the loops are most of the build's time.
 template <class Half, class Remainder>
 class SplitWeights {
  public:
@@ -149,13 +149,13 @@ class SplitWeights {
   [[nodiscard]] THALWEG_INLINE Values<float> load(std::int64_t at) const {
     prefetch(weights_ahead_, at);
     const auto weights = THALWEG_ISA::load<Halves>(weights_ + at);
-    if constexpr (std::is_void_v<Remainder>) {
+    if (remainders_ == nullptr) {
       return formats::widen<Half, Lanes>(weights);
-    } else if constexpr (sizeof(Remainder) == 1) {
-      prefetch(remainders_, at);
+    }
+    prefetch(remainders_, at);
+    if constexpr (sizeof(Remainder) == 1) {
       return formats::join<Half, Lanes>({weights, Lanes::load_high_bytes(remainders_ + at)});
     } else {
-      prefetch(remainders_, at);
       return formats::join<Half, Lanes>({weights, THALWEG_ISA::load<Halves>(remainders_ + at)});
     }
   }
@@ -171,6 +171,10 @@ class SplitWeights {
   }
 
   THALWEG_INLINE void store(std::int64_t at, Values<float> values, Halves noise) {
+    if (remainders_ == nullptr) {
+      THALWEG_ISA::store(weights_ + at, formats::round_stochastically<Lanes, Half>(values, noise));
+      return;
+    }
     const auto [weights, remainders] = formats::split<Half, Remainder, Lanes>(values, noise);
     THALWEG_ISA::store(weights_ + at, weights);
     if constexpr (sizeof(Remainder) == 1) {

@@ -105,9 +105,8 @@ constexpr Pass pass_of() {
 
 template <class Half>
 THALWEG_INLINE Pass only_average_of(Format remainder) {
-  return remainder == Format::none         ? &only_average<SplitWeights<Half, void>>
-         : remainder == Format::remainder8 ? &only_average<SplitWeights<Half, std::int8_t>>
-                                           : &only_average<SplitWeights<Half, std::int16_t>>;
+  return remainder == Format::remainder8 ? &only_average<SplitWeights<Half, std::int8_t>>
+                                         : &only_average<SplitWeights<Half, std::int16_t>>;
 }
 
 THALWEG_INLINE Pass pass_for(const core::Job& job) {

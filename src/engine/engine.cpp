@@ -15,6 +15,8 @@ namespace {
 using core::Job;
 using core::Task;
 
+bool needs_norm(const Control& control) { return control.max_grad_norm || control.measures_norm; }
+
 std::array<const void*, 3> live_options_of(const Group& group) {
   return {group.lr.data, group.betas[0].data, group.betas[1].data};
 }
@@ -67,7 +69,7 @@ void Engine::Impl::check_step(std::span<const Group> groups, const Control& cont
   if (averages > control.averages.size()) {
     refuse("the parameters have ", averages, " averages but the control has ", control.averages.size());
   }
-  if (control.max_grad_norm && norm_parts > std::max<std::size_t>(control.norm_parts.size(), 1)) {
+  if (needs_norm(control) && norm_parts > std::max<std::size_t>(control.norm_parts.size(), 1)) {
     refuse("the parameters have ", norm_parts, " norm parts but the control has ", control.norm_parts.size());
   }
 }
@@ -160,7 +162,7 @@ Engine::Impl::Site& Engine::Impl::decide(const Control& control) {
   }
 
   core::Decision decision;
-  if (control.max_grad_norm) {
+  if (needs_norm(control)) {
     const auto parts =
         control.norm_parts.empty() ? std::span(home.scratch.numbers + busy.size(), 1) : control.norm_parts;
     sum_squares(home, parts);
@@ -169,7 +171,7 @@ Engine::Impl::Site& Engine::Impl::decide(const Control& control) {
     }
     decision.norm_parts = parts.data();
     decision.part_count = static_cast<std::int32_t>(parts.size());
-    decision.max_grad_norm = *control.max_grad_norm;
+    decision.max_grad_norm = control.max_grad_norm.value_or(0);
   }
   decision.grad_scale = control.grad_scale;
   decision.found_inf = control.found_inf;
@@ -249,7 +251,7 @@ void Engine::begin(std::span<const Group> groups, const Control& control, const 
   }
   impl.execution = execution;
   impl.load(groups);
-  const bool decides = control.max_grad_norm || control.grad_scale.data != nullptr ||
+  const bool decides = needs_norm(control) || control.grad_scale.data != nullptr ||
                        control.found_inf.data != nullptr || !control.averages.empty();
   Impl::Site* home = decides ? &impl.decide(control) : nullptr;
   impl.step = {groups, control.averages.size(), home, control.max_grad_norm.has_value()};

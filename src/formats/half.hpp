@@ -110,10 +110,9 @@ THALWEG_INLINE std::uint16_t nearest(double x, double nudge = 0) {
   return static_cast<std::uint16_t>(Half::template extend<OneLane>(static_cast<float>(rounded)) >> 16);
 }
 
-/// Stochastic rounding to bfloat16.
-template <class L>
+template <class L, class Half = Bf16>
 THALWEG_INLINE typename L::Halves round_stochastically(AllFloats<L> values, typename L::Halves noise) {
-  return noisy_highs<L>(extended_of<Bf16, L>(values), noise);
+  return noisy_highs<L>(extended_of<Half, L>(values), noise);
 }
 
 /// A 16-bit weight and its remainder. An 8-bit remainder is the high byte of its lane.

@@ -25,10 +25,10 @@ THALWEG_INLINE double read(const ScalarView& scalar) {
 
 /// A `Control` as plain data.
 struct Decision {
-  const double* norm_parts = nullptr;  ///< Null without clipping.
+  const double* norm_parts = nullptr;  ///< Null if the norm is not wanted.
   std::int32_t part_count = 0;
   std::int32_t average_count = 0;
-  double max_grad_norm = 0;
+  double max_grad_norm = 0;  ///< 0: the norm is only reported.
   ScalarView grad_scale;
   ScalarView found_inf;
   double* report = nullptr;
@@ -60,9 +60,11 @@ THALWEG_INLINE void decide(const Decision& decision, Verdict& verdict) {
       sum += decision.norm_parts[i];
     }
     const double norm = ::sqrt(sum) * verdict.grad_factor;
-    verdict.skip = verdict.skip || !(norm <= std::numeric_limits<double>::max());
-    verdict.grad_factor *= formats::smaller(decision.max_grad_norm / (norm + 1e-6), 1.0);
-    *decision.skipped_in_a_row = verdict.skip ? *decision.skipped_in_a_row + 1 : 0;
+    if (decision.max_grad_norm > 0) {
+      verdict.skip = verdict.skip || !(norm <= std::numeric_limits<double>::max());
+      verdict.grad_factor *= formats::smaller(decision.max_grad_norm / (norm + 1e-6), 1.0);
+      *decision.skipped_in_a_row = verdict.skip ? *decision.skipped_in_a_row + 1 : 0;
+    }
     if (decision.report != nullptr) {
       decision.report[1] = norm;
     }

@@ -61,8 +61,9 @@ class Recorder {
 
 bool record(const Parameter& parameter, int form, std::vector<std::int64_t>& numbers) {
   Recorder recorder(numbers);
-  recorder.add({parameter.group, form, static_cast<int>(parameter.quantized), parameter.id,
-                parameter.first_element, parameter.norm_part, std::ssize(parameter.slots),
+  recorder.add({parameter.group, form,
+                static_cast<int>(parameter.quantized) + 2 * static_cast<int>(parameter.master_weights),
+                parameter.id, parameter.first_element, parameter.norm_part, std::ssize(parameter.slots),
                 std::ssize(parameter.averages)});
   recorder.add(parameter.weight);
   recorder.add(parameter.grad, false);

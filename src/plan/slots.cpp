@@ -53,7 +53,7 @@ std::vector<Slot> slots_of(const Rule& rule, Storage storage) {
       slots.push_back({states[s].name, scales, block, Format::scales, 0, s});
     }
   }
-  slots[0].needed = slots.size() > 1;
+  slots[0].needed = slots.size() > 1 || is_16_bit_float(storage.weight);  // It seeds the noise.
   return slots;
 }
 

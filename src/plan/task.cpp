@@ -77,8 +77,10 @@ void Task::plan(const Parameter& parameter, const Group* group) {
 
   check_floating(weight, "weight");
   const auto slots =
-      group != nullptr ? slots_of(group->rule, {weight.dtype, parameter.quantized}) : std::vector<Slot>();
+      group != nullptr ? slots_of(group->rule, {weight.dtype, parameter.quantized, parameter.master_weights})
+                       : std::vector<Slot>();
   job.stochastic =
+      (group != nullptr && is_16_bit_float(weight.dtype) && !parameter.master_weights) ||
       std::ranges::any_of(slots, [](const Slot& slot) { return traits_of(slot.format).stochastic; });
   ElementOrder order(weight, "weight", job.stochastic ? Order::logical : Order::memory, geometry);
   job.weight = order.operand(weight, "weight", group != nullptr ? Access::write : Access::read);

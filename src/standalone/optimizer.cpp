@@ -49,7 +49,7 @@ core::Owned standalone::allocate(const Slot& slot, const TensorView& weight, con
 
 void Optimizer::Impl::Entry::allocate(const Rule& rule, const Execution& execution) {
   const TensorView view = weight.view();
-  slots = slots_of(rule, {view.dtype, quantized});
+  slots = slots_of(rule, {view.dtype, quantized, master_weights});
   tensors.reserve(slots.size());
   for (const Slot& slot : slots) {
     views.push_back(tensors.emplace_back(standalone::allocate(slot, view, execution)).view());
@@ -67,6 +67,7 @@ Parameter Optimizer::Impl::Entry::parameter(std::size_t id) const {
   result.weight = weight.view();
   result.grad = grad.view();
   result.quantized = quantized;
+  result.master_weights = master_weights;
   result.id = static_cast<std::uint32_t>(id);
   if (result.grad.present()) {
     result.group = static_cast<int>(group);
@@ -255,6 +256,7 @@ void Optimizer::add(std::string name, const TensorRef& weight, const TensorRef& 
     entry.set_grad(grad);
 
     entry.quantized = impl.group_options[group].state_bits == 8 && worth_quantizing(view);
+    entry.master_weights = impl.group_options[group].master_weights.value_or(impl.options.master_weights);
     entry.allocate(chosen.rule, execution);
     if (look_ahead(chosen) != nullptr) {
       entry.unshifted = core::Owned(view, view.dtype, execution);

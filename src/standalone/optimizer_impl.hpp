@@ -22,6 +22,7 @@ struct Optimizer::Impl {
     core::Borrowed weight;
     core::Borrowed grad;
     bool quantized = false;
+    bool master_weights = true;
     std::vector<Slot> slots{};
     std::vector<core::Owned> tensors{};  ///< One for each slot.
     std::vector<TensorView> views{};     ///< Of those.

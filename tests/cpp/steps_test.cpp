@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <numeric>
+
 #include "trial.hpp"
 
 namespace thalweg::test {
@@ -54,6 +56,19 @@ TEST_P(Steps, FollowStridesAndLeaveGapsAlone) {
   EXPECT_THAT(weights.get(), ElementsAre(-1, -1, -4, -1, -2, -1, -5, -2, -3, -2, -6, -2));
   EXPECT_THAT(backwards.get(), ElementsAre(-3, -2, -1));
   EXPECT_THAT(optimizer.state("gaps", "momentum_buffer"), ElementsAre(1, 2, 3, 4, 5, 6));
+}
+
+TEST_P(Steps, WithNoMasterWeightsRoundStochasticallyAndWithoutBias) {
+  const Tensor weights(std::vector<double>(4000, 1), DType::bfloat16, device());
+  const Tensor ones(std::vector<double>(4000, 1), DType::bfloat16, device());
+  Optimizer optimizer(Sgd{.lr = 0x1p-10}, {.master_weights = false});
+  optimizer.add("w", weights.view(), ones.view());
+  for (int step = 0; step < 64; ++step) {
+    optimizer.step();
+  }
+  const std::vector<double> values = weights.get();
+  EXPECT_NEAR(std::reduce(values.begin(), values.end()) / 4000, 1 - 0x1p-4, 1e-3);
+  EXPECT_NE(std::ranges::min(values), std::ranges::max(values));
 }
 
 TEST_P(Steps, CountEachParameterApart) {

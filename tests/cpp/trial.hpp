@@ -12,16 +12,19 @@ namespace thalweg::test {
 struct Precision {
   DType dtype;
   int state_bits;
+  bool master_weights = true;
 };
 
-inline constexpr std::array<Precision, 8> storages{{{DType::float32, 32},
-                                                    {DType::float64, 32},
-                                                    {DType::bfloat16, 32},
-                                                    {DType::float16, 32},
-                                                    {DType::float32, 8},
-                                                    {DType::bfloat16, 8},
-                                                    {DType::float16, 8},
-                                                    {DType::float64, 8}}};
+inline constexpr std::array<Precision, 10> storages{{{DType::float32, 32},
+                                                     {DType::float64, 32},
+                                                     {DType::bfloat16, 32},
+                                                     {DType::float16, 32},
+                                                     {DType::float32, 8},
+                                                     {DType::bfloat16, 8},
+                                                     {DType::float16, 8},
+                                                     {DType::float64, 8},
+                                                     {DType::bfloat16, 8, false},
+                                                     {DType::float16, 32, false}}};
 
 /// A tensor of any floating dtype, which starts `offset` elements into its memory and ends with it.
 class Tensor {
@@ -75,8 +78,10 @@ inline std::vector<double> trial(const Rule& rule, Precision storage, Device dev
                                        {{15, 32, 3, 3}, {288, 1, 96, 32}, 0},  // A channels-last one.
                                        {{0}, {}, 0},
                                        {{5}, {}, 3}}};
-  Optimizer optimizer(
-      rule, {.max_grad_norm = 20.0, .state_bits = storage.state_bits, .execution = {.threads = threads}});
+  Optimizer optimizer(rule, {.max_grad_norm = 20.0,
+                             .state_bits = storage.state_bits,
+                             .execution = {.threads = threads},
+                             .master_weights = storage.master_weights});
   std::deque<Tensor> weights;
   std::deque<Tensor> grads;
   for (const auto& [shape, grad_strides, offset] :

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 LIBRARY = Path(__file__).parents[2] / "build/cpp/tests/stand_in/libcuda.so.1"
 GPU = torch.device("cuda", 0)
 STREAM = 0x57EA
+_STREAM_OBJECT = mock.Mock(device=GPU)
 
 
 class Counts(ctypes.Structure):
@@ -169,6 +170,12 @@ def _current_stream(device_type, device, out):
     return 0
 
 
+def _run_backward(*args, **kwargs):
+    """A mode is off while it handles `backward`, and hooks need it on."""
+    with _Functions():
+        return torch.autograd.graph._engine_run_backward(*args, **kwargs)
+
+
 class _Graph:
     """Holds Thalweg's launches alone. PyTorch's own operations run at once."""
 
@@ -197,6 +204,7 @@ def gpu():
         "synchronize": lambda device=None: None,
         "is_available": lambda: False,  # Or PyTorch's optimizers would ask the runtime for a stream.
         "device_count": lambda: 1,
+        "current_stream": lambda device=None: _STREAM_OBJECT,
         "default_generators": [torch.Generator()],
         "CUDAGraph": _Graph,
         "graph": _capture,
@@ -204,7 +212,8 @@ def gpu():
     }
     try:
         has_amp = mock.patch("torch.cuda.amp.common.amp_definitely_not_available", return_value=False)
-        with mock.patch.multiple(torch.cuda, **calls), has_amp, _Functions(), _Operations():
+        in_backward = mock.patch("torch.autograd._engine_run_backward", _run_backward)
+        with mock.patch.multiple(torch.cuda, **calls), has_amp, in_backward, _Functions(), _Operations():
             yield
     finally:
         _table[_VIEW:] = real

@@ -368,6 +368,43 @@ def test_fsdp1_saves_and_resumes(ranks, dtype, bits, use_orig_params):
     ranks.run(2, _fsdp1, dtype, bits, use_orig_params)
 
 
+def _in_backward():
+    results = []
+    for in_backward in (False, True):
+        model = sharded(network(torch.bfloat16))
+        options = {"max_grad_norm": None if in_backward else math.inf}
+        optimizer = optim.AdamW(model.parameters(), state_bits=8, master_weights=False, **options)
+        average = thalweg.EMA(model, optimizer, 0.5)
+        if in_backward:
+            thalweg.step_in_backward(model, optimizer, bucket_bytes=0)
+        torch.manual_seed(dist.get_rank())
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(4, 150).bfloat16()).square().mean().backward()
+            assert sum(param.grad is not None for param in model.parameters()) == (1 if in_backward else 4)
+            optimizer.step()
+        results.append(
+            (whole(model.state_dict()), whole(average.state_dict()["weights"]), optimizer.grad_norm.float())
+        )
+    assert_identical(*results)
+
+    model(torch.randn(4, 150).bfloat16()).square().mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    with pytest.raises(RuntimeError, match="clip_grad_norm_"):
+        optimizer.step()
+
+    model = network()
+    optimizer = optim.SGD(model.parameters())
+    thalweg.step_in_backward(model, optimizer)
+    wrapped = DistributedDataParallel(model)
+    with pytest.raises(RuntimeError, match="under DDP"):
+        wrapped(torch.randn(4, 150)).sum().backward()
+
+
+def test_stepping_in_backward_under_fsdp2_and_not_under_ddp(ranks):
+    ranks.run(2, _in_backward)
+
+
 def _applied_under_fsdp1(use_orig_params):
     def wrapped(module):
         return FullyShardedDataParallel(

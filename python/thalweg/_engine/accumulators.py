@@ -41,6 +41,14 @@ class Accumulators:
             self.accumulators[index] = new if old is None or old.is_meta else new.copy_(old)
         return new
 
+    def part(self, indices: list[int], counts: Tensor) -> "Accumulators":
+        """A view of some of the parameters, ready to be sampled."""
+        params, accumulators = [self.params[i] for i in indices], [self.fit(i) for i in indices]
+        # With `on_cpu` off, dropping the view does not wait for the GPU.
+        return Accumulators(
+            self.decay, self.start, self.every, False, self.due, self.forced, params, [*accumulators], counts
+        )
+
     def wait_for_gpus(self) -> None:
         """Kernels write pinned accumulators with no word to the CPU, or to the allocator that reuses them."""
         if self.on_cpu:

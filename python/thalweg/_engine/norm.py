@@ -33,6 +33,7 @@ class GlobalNorm:
         self._mesh_groups: list[dist.ProcessGroup] = []
         self._parts = torch.empty(0, dtype=torch.float64, device="cpu")
         self._agreed = group is not None
+        self._pieces: list[Tensor] = []
 
     def part_of(self, param: Any) -> int:
         """The part that a DTensor adds to on this rank, or -1 for none."""
@@ -60,11 +61,31 @@ class GlobalNorm:
             return None, None
         if self._agreed and not self._meshes and not isinstance(self.group, dist.ProcessGroup):
             return None, None
-        for mesh in self._meshes[len(self._mesh_groups) :]:
-            self._mesh_groups.append(self._group_of(mesh))
+        self._find_groups()
         if len(self._parts) != 1 + len(self._meshes) or self._parts.device != device:
             self._parts = torch.zeros(1 + len(self._meshes), dtype=torch.float64, device=device)
         return self._parts, functools.partial(self._exchange, self._parts)
+
+    def room_for_more(self, device: torch.device) -> Tensor:
+        """For a step in several pieces: return room for the parts of the next."""
+        self._pieces.append(torch.empty(1 + len(self._meshes), dtype=torch.float64, device=device))
+        return self._pieces[-1]
+
+    def total(self, device: torch.device) -> Tensor:
+        """The norm over all those pieces and all ranks. It starts afresh."""
+        pieces, self._pieces = [piece.to(device) for piece in self._pieces], []
+        parts = torch.nn.utils.rnn.pad_sequence(pieces, batch_first=True).sum(0)
+        if dist.is_available() and dist.is_initialized():
+            self._find_groups()
+            self._reduce(parts)
+        return parts.sum().sqrt()
+
+    def forget_pieces(self) -> None:
+        self._pieces = []
+
+    def _find_groups(self) -> None:
+        for mesh in self._meshes[len(self._mesh_groups) :]:
+            self._mesh_groups.append(self._group_of(mesh))
 
     def _group_of(self, mesh: Any) -> dist.ProcessGroup:
         if isinstance(self.group, dist.ProcessGroup):
@@ -76,13 +97,16 @@ class GlobalNorm:
                 )
         return shards.group_of(mesh)
 
-    def _exchange(self, parts: Tensor) -> None:
+    def _reduce(self, parts: Tensor) -> None:
         for index, group in enumerate(self._mesh_groups, 1):
             dist.all_reduce(parts[index], group=group)
         if isinstance(self.group, dist.ProcessGroup):
             total = parts.sum()  # The ranks of that group may have different meshes.
             dist.all_reduce(total, group=self.group)
             parts.zero_()[0] = total
+
+    def _exchange(self, parts: Tensor) -> None:
+        self._reduce(parts)
         if not self._agreed:
             self._agreed = _ranks_agree(math.sqrt(parts.sum().item()))
 

@@ -49,6 +49,9 @@ class Work:
     gradients: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
+    chosen: dict[int, Tensor] | None = None
+    measures_norm: bool = False
+    """Add the squares of the gradients to the optimizer's running norm."""
 
     def repair(self, kind: _core.Repair, owner: Any, subject: Any) -> None:
         if kind is _core.Repair.average:
@@ -118,6 +121,8 @@ class Driver:
         for average in work.averages:
             average.counts = average.counts.to(home)
         parts, exchange = optimizer._norm.plan(home) if clips and optimizer is not None else (None, None)
+        if work.measures_norm and optimizer is not None:
+            parts = optimizer._norm.room_for_more(home)
         self._stepper.step(
             self.report,
             None if work.grad_scale is None else work.grad_scale.to(home, torch.float32),

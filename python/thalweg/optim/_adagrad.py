@@ -36,6 +36,7 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         eps_inside_root: bool = False,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())
@@ -81,6 +82,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         eps_inside_root: bool = False,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())
@@ -107,6 +109,7 @@ class Adadelta(Optimizer, torch.optim.Adadelta):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())

@@ -41,6 +41,7 @@ class Adam(Optimizer, torch.optim.Adam):
         eps_inside_root: bool = False,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())
@@ -70,6 +71,7 @@ class AdamW(Adam, torch.optim.AdamW):
         eps_inside_root: bool = False,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())
@@ -96,6 +98,7 @@ class Adamax(Optimizer, torch.optim.Adamax):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())
@@ -124,6 +127,7 @@ class NAdam(Optimizer, torch.optim.NAdam):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())
@@ -154,6 +158,7 @@ class RAdam(Optimizer, torch.optim.RAdam):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from thalweg import _core
+from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.norm import GlobalNorm, NormGroup
 from thalweg._engine.step import Driver, Follower, Group, Work
 from thalweg._engine.tensors import not_compiled
-from thalweg.optim import _checkpoint
+from thalweg.optim import _checkpoint, _copies
 from thalweg.optim._handover import hand_over
 from thalweg.optim._rule import WithRule
 
@@ -29,6 +30,9 @@ class Optimizer(WithRule):
         left as it is. `math.inf` measures and skips without clipping.
     state_bits
         32 or 8. It may differ between groups.
+    master_weights
+        False keeps no float32 master weights beside 16-bit ones, which then use stochastic rounding. It may
+        differ between groups.
     grad_norm_group
         The process group that the parameters are spread over, under ZeRO or pipeline stages.
 
@@ -40,6 +44,10 @@ class Optimizer(WithRule):
         defaults = {key: value for key, value in arguments.items() if key not in ("self", "__class__")}
         params = defaults.pop("params")
         self._start(defaults.pop("grad_norm_group"))
+        if defaults["master_weights"] is True:
+            del defaults[
+                "master_weights"
+            ]  # A distributed checkpoint must have every key that the live groups do.
         defaults |= self._fixed_options | {"thalweg_format": _core.FORMAT}
         _core.check_defaults(self._rule, defaults)
         torch.optim.Optimizer.__init__(self, params, defaults)
@@ -69,6 +77,16 @@ class Optimizer(WithRule):
         self._driver = Driver(report)
         self._shards: dict[int, tuple[Any, int, int, bool]] = {}
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self._finish: Callable[[], None] | None = None
+        """Takes the place of the step's pass, while parameters are stepped in backward."""
+        self._keeps_zeros = False
+
+    def _work(self, averages: list[Accumulators]) -> Work:
+        return Work(self._describe, self.state, averages, self, self._rule, self.param_groups, self._shards)
+
+    def _sampling(self) -> list[Accumulators]:
+        """The averages' parts in the step that is about to be taken."""
+        return [part for follower in self._followers if (part := follower._before_step()) is not None]
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -81,7 +99,7 @@ class Optimizer(WithRule):
 
     @property
     def grad_norm(self) -> Tensor:
-        """The last step's norm from before clipping, as a 0-d tensor. NaN without `max_grad_norm`."""
+        """The last step's norm before clipping, as a 0-d tensor. NaN unless it clips or steps in backward."""
         return self._driver.report[1].clone()
 
     @property
@@ -99,6 +117,10 @@ class Optimizer(WithRule):
                 # process group left there would keep its state from being saved.
                 param_group["grad_norm_group"] = None
         torch.optim.Optimizer.add_param_group(self, param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._keeps_zeros = not set_to_none
+        super().zero_grad(set_to_none)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -118,19 +140,14 @@ class Optimizer(WithRule):
 
     @not_compiled
     def _update(self) -> None:
-        averages = [follower._before_step() for follower in self._followers]
+        _copies.settle()
+        if self._finish is not None:
+            self._finish()
+            return
+        work = self._work(self._sampling())
         found_inf = getattr(self, "found_inf", None)
-        work = Work(
-            describe=self._describe,
-            state=self.state,
-            averages=[average for average in averages if average is not None],
-            optimizer=self,
-            rule=self._rule,
-            groups=self.param_groups,
-            shards=self._shards,
-            grad_scale=getattr(self, "grad_scale", None),
-            found_inf=found_inf if found_inf is None else torch.as_tensor(found_inf),
-        )
+        work.grad_scale = getattr(self, "grad_scale", None)
+        work.found_inf = found_inf if found_inf is None else torch.as_tensor(found_inf)
         try:
             self._driver.run(work)
         except BaseException:
@@ -144,6 +161,7 @@ class Optimizer(WithRule):
 
     def state_dict(self) -> dict[str, Any]:
         """The state as it is held. PyTorch can load it too, unless it is 8-bit."""
+        _copies.settle()
         # A flattened distributed checkpoint restores only the keys that the live groups have.
         self.param_groups[0]["skipped_steps"] = int(self.skipped_steps)
         with self.register_state_dict_post_hook(_checkpoint.export, prepend=True):  # type: ignore[arg-type]

@@ -12,9 +12,10 @@ from thalweg._engine import state
 from thalweg._engine.state import Entry
 from thalweg._engine.step import Driver
 from thalweg._engine.tensors import is_sharded, is_under_fsdp1
+from thalweg.optim import _copies
 from thalweg.optim._rule import WithRule, check_format
 
-OWN_DEFAULTS = {"max_grad_norm": None, "state_bits": 32}
+OWN_DEFAULTS = {"max_grad_norm": None, "state_bits": 32, "master_weights": True}
 
 StateDict = dict[str, Any]
 
@@ -72,7 +73,9 @@ class Load:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._entries: dict[Tensor, Entry] = {}
+        self._entries: list[tuple[int, Tensor, Entry, Entry | None]] = []
+        """The group's index, the parameter, its saved state, and that as it is to be held."""
+        self._live: set[int] = set()
         self._skipped_steps = 0.0
 
     def lift_out(self, optimizer: WithRule, state_dict: StateDict) -> StateDict:
@@ -89,19 +92,36 @@ class Load:
         others = dict(state_dict["state"])
         for key, (index, param) in _params(live, saved).items():
             if entry := others.pop(key, None):
-                self._entries[param] = _loaded(optimizer, groups[index], param, entry)
+                loaded = _loaded(optimizer, groups[index], param, entry)
+                # Beside state that it will replace, a converted copy is only a check, and is made again
+                # later.
+                live = optimizer.state.get(param, {})
+                self._live.update(id(value) for key, value in entry.items() if value is live.get(key))
+                self._entries.append((index, param, entry, None if live else loaded))
         return {**state_dict, "state": others, "param_groups": groups}
 
     def put_back(self, optimizer: WithRule) -> None:
-        optimizer.state.update({param: entry for param, entry in self._entries.items() if entry})
+        shared = []
+        for index, param, saved, loaded in self._entries:
+            if entry := loaded or _loaded(optimizer, optimizer.param_groups[index], param, saved):
+                optimizer.state[param] = entry
+                shared += [(param, key) for key in entry if self._is_the_callers(key, entry[key], saved)]
+        _copies.copy_later(optimizer, shared)
         self._driver.report = self._driver.report.new_tensor([self._skipped_steps, math.nan])
+
+    def _is_the_callers(self, key: str, value: Any, saved: Entry) -> bool:
+        """Not if it is this optimizer's own, and was loaded in place."""
+        source = saved.get(key, saved.get(key.removesuffix("_codes")))
+        if not (isinstance(value, Tensor) and isinstance(source, Tensor)) or id(source) in self._live:
+            return False
+        return (value.dtype, value.device) == (source.dtype, source.device)
 
 
 def _merged(optimizer: WithRule, live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """Saved options win, as in PyTorch, except for clipping or 8-bit state that the user has switched on."""
+    """Saved options win, as in PyTorch, except for any of ours that the user has switched on."""
     check_format(saved)
     group = {key: live[key] for key in optimizer.defaults if key in live} | saved
-    group |= {key: live[key] for key, default in OWN_DEFAULTS.items() if live[key] != default}
+    group |= {key: live[key] for key, default in OWN_DEFAULTS.items() if live.get(key, default) != default}
     group |= optimizer._fixed_options | {"thalweg_format": _core.FORMAT}
     _core.check_group(optimizer._rule, group)
     return group
@@ -112,17 +132,4 @@ def _loaded(optimizer: WithRule, group: dict[str, Any], param: Tensor, saved: di
         if saved.get("step") is not None:
             state.checked_counter("step", saved["step"])
         entry = optimizer._conformed(group, param, dict(saved))
-    # Copy what is still the caller's, unless it is this optimizer's own and was loaded in place.
-    live = optimizer.state.get(param, {})
-    for key, value in entry.items():
-        if value is not live.get(key) and _shares_memory(
-            value, saved.get(key, saved.get(key.removesuffix("_codes")))
-        ):
-            entry[key] = value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-    return entry
-
-
-def _shares_memory(value: Any, saved: Any) -> bool:
-    if isinstance(value, Tensor) and isinstance(saved, Tensor):
-        return (value.dtype, value.device) == (saved.dtype, saved.device)
-    return value is saved
+    return {key: value if isinstance(value, Tensor) else copy.deepcopy(value) for key, value in entry.items()}

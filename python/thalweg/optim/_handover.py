@@ -34,8 +34,8 @@ def _check(optimizer: WithRule, group: dict[str, Any], param: Tensor) -> None:
     options = optimizer._own_formula(group)
     options += [
         f"{key}={group[key]!r}"
-        for key, off in (("max_grad_norm", None), ("state_bits", 32))
-        if group[key] != off
+        for key, off in (("max_grad_norm", None), ("state_bits", 32), ("master_weights", True))
+        if group.get(key, off) != off
     ]
     if getattr(optimizer, "found_inf", None) is not None:
         options.append("fused=True under GradScaler")

@@ -27,6 +27,7 @@ class Lion(Optimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())

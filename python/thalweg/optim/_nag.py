@@ -41,6 +41,7 @@ class NAG(Optimizer):
         form: Literal["look-ahead", "difference"] = "look-ahead",
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         self._set_up(locals())

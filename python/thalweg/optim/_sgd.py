@@ -33,6 +33,7 @@ class SGD(Optimizer, torch.optim.SGD):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         state_bits: int = 32,
+        master_weights: bool = True,
         grad_norm_group: NormGroup = None,
     ) -> None:
         if nesterov and momentum == 0:

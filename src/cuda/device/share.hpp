@@ -156,14 +156,20 @@ class Weights {
   Elements<V, Variant::remainder_part, remainder_dtype> low_;
 };
 
-/// Weights with none. If they have 16 bits, they are only read.
+/// Weights with none. If they have 16 bits, they are rounded stochastically.
 template <Variant V>
 class Weights<V, false> {
  public:
   THALWEG_INLINE Weights(const Position<V>& at, const core::Job& job) : elements_(at, job.weight) {}
   THALWEG_INLINE void arrange(const Position<V>& at) { elements_.arrange(at); }
   [[nodiscard]] THALWEG_INLINE Two<V> get(int j) const { return elements_.values(j); }
-  THALWEG_INLINE void set(int j, Two<V> values, Halves /*noise*/) { elements_.set_values(j, values); }
+  THALWEG_INLINE void set(int j, Two<V> values, Halves noise) {
+    if constexpr (is_16_bit_float(V.weight)) {
+      elements_.set_bits(j, formats::round_stochastically<TwoLanes, HalfOf<V.weight>>(values, noise));
+    } else {
+      elements_.set_values(j, values);
+    }
+  }
   THALWEG_INLINE void store(const Position<V>& at, const core::Job& job) const {
     elements_.store(at, job.weight);
   }

@@ -1,0 +1,47 @@
+"""Copies loaded state late, so that resuming never holds it twice.
+
+Until then the optimizer shares the caller's tensors. They are copied one at a time before any optimizer next
+steps or saves. By that time the caller has usually dropped the checkpoint, so each original is freed as it is
+copied.
+"""
+
+import functools
+import weakref
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from thalweg._engine.tensors import not_compiled
+
+_shared: weakref.WeakKeyDictionary[torch.optim.Optimizer, list[tuple[Tensor, str, int]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def copy_later(optimizer: torch.optim.Optimizer, places: list[tuple[Tensor, str]]) -> None:
+    """Take the parameter and the key of each tensor of state that is still the caller's."""
+    _settle_before_every_step()
+    _shared.setdefault(optimizer, []).extend(
+        (param, key, id(optimizer.state[param][key])) for param, key in places
+    )
+
+
+@not_compiled
+def settle() -> None:
+    while _shared:
+        optimizer, places = _shared.popitem()
+        for param, key, identity in places:
+            entry = optimizer.state.get(param, {})
+            # A captured copy would be made again on every replay.
+            if id(entry.get(key)) == identity and not (
+                param.is_cuda and torch.cuda.is_current_stream_capturing()
+            ):
+                with torch.inference_mode(mode=False):
+                    entry[key] = entry[key].detach().clone()
+
+
+@functools.cache
+def _settle_before_every_step() -> None:
+    """The tensors may be the live state of any other optimizer."""
+    register_optimizer_step_pre_hook(lambda *_: settle())

@@ -1,0 +1,202 @@
+"""Stepping in backward gives the bits of an ordinary step, or refuses."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import thalweg
+from forms import assert_identical, for_forms, snapshot
+from thalweg import optim, step_in_backward
+
+
+class Network(nn.Module):
+    """Its head is tied to its embedding, one layer is sometimes left out, and one always is."""
+
+    def __init__(self, reentrant=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(70, 64)
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(3))
+        self.unused, self.reentrant = nn.Linear(2, 2), reentrant
+        self.check = "default" if reentrant else "none"  # The stand-in's devices would fail it.
+
+    def forward(self, number):
+        x = self.embedding(torch.arange(number, number + 9, device=self.embedding.weight.device))
+        for layer in self.layers[: 3 - number % 2]:
+            x = (
+                layer(x)
+                if self.reentrant is None
+                else checkpoint(layer, x, use_reentrant=self.reentrant, determinism_check=self.check)
+            )
+        return (x @ self.embedding.weight.T).float().square().mean()
+
+
+def run(model, make, *, in_backward, bucket_bytes=9000, set_to_none=True, closure=False):
+    model = copy.deepcopy(model)
+    optimizer = make(model.parameters())
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    averages = thalweg.EMA(model, optimizer, 0.5), thalweg.SWA(model, optimizer, start=1, every=2)
+    if in_backward:
+        step_in_backward(model, optimizer, bucket_bytes=bucket_bytes)
+    norms = []
+    for number in range(4):
+        optimizer.zero_grad(set_to_none)
+        if closure:
+            optimizer.step(lambda number=number: model(number).backward())
+        else:
+            model(number).backward()
+            optimizer.step()
+        schedule.step()
+        grads = [param.grad.double() for param in model.parameters() if param.grad is not None]
+        assert not (in_backward and grads)
+        norms.append(float(optimizer.grad_norm if in_backward else nn.utils.get_total_norm(grads)))
+    return (
+        snapshot(optimizer),
+        [(one.state_dict()["weights"], one.state_dict()["counts"]) for one in averages],
+    ), norms
+
+
+def assert_same(model, make, **options):
+    (actual, norms), (expected, true_norms) = (
+        run(model, make, in_backward=on, **options) for on in (True, False)
+    )
+    assert_identical(actual, expected)
+    assert norms == pytest.approx(true_norms, rel=1e-12)
+
+
+@for_forms(lambda form: not form.looks_ahead)
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(torch.float32, {}), (torch.bfloat16, {"state_bits": 8, "master_weights": False})]
+)
+def test_every_rule_gives_the_bits_of_an_ordinary_step(form, dtype, options):
+    assert_same(Network().to(dtype), lambda params: form.make(params, **options))
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize(
+    "loop", [{"bucket_bytes": 0}, {"bucket_bytes": None}, {"set_to_none": False}, {"closure": True}]
+)
+def test_any_loop_and_activation_checkpointing(reentrant, loop, device):
+    assert_same(
+        Network(reentrant).to(device, torch.bfloat16),
+        lambda params: optim.AdamW(params, state_bits=8),
+        **loop,
+    )
+
+
+def test_few_gradients_are_alive_at_once():
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(20)))
+    optimizer, alive = optim.AdamW(model.parameters()), []
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(
+            lambda _: alive.append(sum(p.grad.nbytes for p in model.parameters() if p.grad is not None))
+        )
+    step_in_backward(model, optimizer, bucket_bytes=20_000)
+    model(torch.ones(64)).sum().backward()
+    assert max(alive) <= 20_000 + 64 * 65 * 4
+
+
+def installed(**options):
+    model = Network()
+    optimizer = optim.AdamW(model.parameters(), **options)
+    return model, optimizer, step_in_backward(model, optimizer, bucket_bytes=0)
+
+
+def test_what_needs_every_gradient_is_refused_before_any_step():
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        installed(max_grad_norm=1.0)
+    model = Network()
+    with pytest.raises(RuntimeError, match="look-ahead"):
+        step_in_backward(model, optim.NAG(model.parameters()))
+    with pytest.raises(TypeError, match=r"thalweg\.optim"):
+        step_in_backward(model, torch.optim.SGD(model.parameters()))
+    model.twin = nn.Parameter(model.unused.weight.data[1])
+    with pytest.raises(RuntimeError, match="share memory"):
+        step_in_backward(model, optim.SGD(model.parameters()))
+
+
+def test_a_grad_scaler_is_refused_before_any_step():
+    model, optimizer, _ = installed()
+    before, scaler = snapshot(optimizer), torch.amp.GradScaler("cpu")
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.scale(model(0)).backward()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_a_second_backward_is_refused_and_the_first_can_be_ended():
+    (model, optimizer, _), (twin, twins_optimizer, _) = installed(), installed()
+    for one in (model, twin):
+        one(0).backward()
+    with pytest.raises(RuntimeError, match="second backward"):
+        model.layers[0][0].weight.sum().backward()
+    for one in (optimizer, twins_optimizer):
+        one.step()
+    assert_identical(snapshot(optimizer), snapshot(twins_optimizer))
+
+
+def test_a_weight_in_two_reentrant_checkpoints_is_named():
+    model = Network(reentrant=True)
+    model.layers[1] = model.layers[0]
+    optimizer = optim.SGD(model.parameters())
+    step_in_backward(model, optimizer)
+    with pytest.raises(RuntimeError, match=r"'layers\.0\.0\..*use_reentrant=False"):
+        model(0).backward()
+
+
+@pytest.mark.parametrize(
+    ("meddle", "cause"),
+    [
+        (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1e9), "clip_grad_norm_"),
+        (lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1e9), "gradients are changed"),
+        (lambda model, _: model.zero_grad(), "zero_grad"),
+        (lambda _, optimizer: optimizer.param_groups[0].update(lr=0.5), "lr is changed"),
+    ],
+)
+def test_a_change_between_backward_and_step_is_refused(meddle, cause):
+    model, optimizer, _ = installed()
+    model(0).backward()
+    meddle(model, optimizer)
+    with pytest.raises(RuntimeError, match=cause):
+        optimizer.step()
+    model.zero_grad()
+    model(1).backward()
+    optimizer.step()
+
+
+def test_a_loaded_rate_and_an_unfrozen_layer_take_effect():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False))
+    optimizer = optim.SGD(model.parameters(), lr=1)
+    step_in_backward(model, optimizer, bucket_bytes=0)
+    optimizer.load_state_dict(optim.SGD(model.parameters(), lr=2).state_dict())
+    model.requires_grad_()
+    before = [param.item() for param in model.parameters()]
+    for _ in range(2):
+        sum(model.parameters()).sum().backward()
+        waiting = sum(param.grad is not None for param in model.parameters())
+        optimizer.step()
+    assert [param.item() for param in model.parameters()] == pytest.approx([value - 4 for value in before])
+    assert waiting == 1
+
+
+def test_it_ends_with_remove_or_with_its_optimizer():
+    model, optimizer, handle = installed()
+    handle.remove()
+    model(0).backward()
+    assert model.embedding.weight.grad is not None
+    assert not optimizer.state
+
+    step_in_backward(model, optimizer)
+    newer = optim.SGD(model.parameters(), lr=0)
+    step_in_backward(model, newer)
+    model(0).backward()
+    assert not optimizer.state
+
+    dropped = weakref.ref(newer)
+    del newer
+    gc.collect()
+    assert dropped() is None
