@@ -2,11 +2,11 @@
 
 import argparse
 import concurrent.futures
+import contextlib
 import dataclasses
 import importlib
 import multiprocessing
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -103,15 +103,24 @@ def gradients_alive() -> None:
 
 def iterations(name: str, rounds: int) -> None:
     def row(label: str, mode: Mode, tokens: int) -> list[object]:
-        runs = [_start(dataclasses.replace(mode, in_backward=on), name) for on in (False, True)]
+        twins = [_start(dataclasses.replace(mode, in_backward=on), name) for on in (False, True)]
+        for twin in twins:
+            _train(*twin, tokens)
+        torch.testing.assert_close(twins[0][0].state_dict(), twins[1][0].state_dict(), rtol=0, atol=0)
+        model, optimizer = twins[0]
+        del twins, twin
 
-        def iteration(index: int) -> Callable[[], None]:
-            return lambda: _train(*runs[index], tokens)
+        with contextlib.ExitStack() as handle:
 
-        ordinary, in_backward = interleaved(
-            {"ordinary": iteration(0), "in backward": iteration(1)}, rounds=rounds
-        ).values()
-        torch.testing.assert_close(runs[0][0].state_dict(), runs[1][0].state_dict(), rtol=0, atol=0)
+            def switch(way: str) -> None:
+                """One model serves both ways. An untimed iteration leaves the heap as that way does."""
+                handle.close()
+                if way == "in backward":
+                    handle.enter_context(thalweg.step_in_backward(model, optimizer))
+                _train(model, optimizer, tokens)
+
+            ways = dict.fromkeys(["ordinary", "in backward"], lambda: _train(model, optimizer, tokens))
+            ordinary, in_backward = interleaved(ways, rounds=rounds, before=switch).values()
         return [label, tokens, ordinary, in_backward, in_backward / ordinary]
 
     wide = dataclasses.replace(MODES["bf16"], dtype=torch.float32)

@@ -141,3 +141,17 @@ def test_loaded_state_is_its_own_whoever_steps_first(make):
     target.load_state_dict(saved)
     step(source, 5.0)
     assert_identical(snapshot(target)[0]["exp_avg"], before)
+
+
+@pytest.mark.parametrize("held", ["nothing", "the checkpoint", "a view", "the file"])
+def test_loaded_state_is_copied_only_if_something_else_holds_it(held, tmp_path):
+    optimizer = trained(1)
+    (param,) = optimizer.param_groups[0]["params"]
+    torch.save(optimizer.state_dict(), tmp_path / "state.pt")
+    saved = torch.load(tmp_path / "state.pt", mmap=held == "the file")
+    address = saved["state"][0]["exp_avg"].data_ptr()
+    kept = {"the checkpoint": saved, "a view": saved["state"][0]["exp_avg"].detach()[0]}.get(held)
+    optimizer.load_state_dict(saved)
+    del saved
+    optimizer.step()
+    assert (optimizer.state[param]["exp_avg"].data_ptr() == address) == (held == "nothing"), kept
