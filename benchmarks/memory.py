@@ -43,7 +43,7 @@ def peak_of_run(mode: Mode, name: str, folder: Path, resumes: bool) -> float:
     config = AutoConfig.from_pretrained(
         name, num_hidden_layers=1, vocab_size=TOKENS, bos_token_id=0, eos_token_id=0
     )
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "tiny")  # type: ignore[no-untyped-call]
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "tiny")
     _train(*_start(mode, folder / "tiny"))
     at_start = megabytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")
@@ -91,7 +91,7 @@ def gradients_alive() -> None:
         loss = torch.zeros(())
         for param in listed:
             loss = loss + (param.sum() * 2).float()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
     sizes = [param.nbytes / 1e6 for param in listed]
     print_table(

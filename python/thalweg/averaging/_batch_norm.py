@@ -92,7 +92,7 @@ class Recount:
     def attach(self, loan: Loan) -> None:
         for tally in self._tallies:
             loan.undo.callback(setattr, tally.layer, "momentum", tally.layer.momentum)
-            loan.undo.enter_context(tally.layer.register_forward_hook(tally.add_batch))
+            loan.undo.callback(tally.stop)
             tally.layer.momentum = 1.0  # The running statistics then are the last batch's own.
 
     def gather(self, loader: Iterable[Any]) -> None:
@@ -109,15 +109,27 @@ class Recount:
         finally:
             self._counted = [tally for tally in self._tallies if tally.is_open]
             for tally in self._counted:
-                tally.is_open = False
+                tally.stop()
 
     def settle(self, process_group: "dist.ProcessGroup | None" = None) -> None:
-        for tally in self._counted if process_group is not None else ():
-            tally.add_other_ranks(process_group)
+        for tally in self._counted:
+            tally.add_up()
+            if process_group is not None:
+                tally.add_other_ranks(process_group)
         if self._counted and not any(tally.batches for tally in self._counted):
             raise ValueError(
                 "no batch reached a batch-norm layer: the loader is empty, or is an iterator that is used up"
             )
+
+    def cleared(self) -> set[int]:
+        """The ids of the tensors that `gather` will clear."""
+        layers = (tally.layer for tally in self._tallies if tally.layer.training)
+        return {id(buffer) for layer in layers for buffer in (layer.running_mean, layer.running_var)}
+
+    def results(self) -> set[int]:
+        """The ids of the tensors that `write` will set."""
+        layers = (tally.layer for tally in self._counted if tally.batches)
+        return {id(buffer) for layer in layers for buffer in (layer.running_mean, layer.running_var)}
 
     def write(self) -> None:
         """A layer that no batch reached keeps what it had."""
@@ -154,24 +166,50 @@ class _Tally:
     def __init__(self, layer: Any) -> None:
         self.layer = layer
         self._sums = layer.running_mean.new_zeros((2, layer.num_features), dtype=torch.float64)
-        self._mean, self._variance = self._sums
+        self._waiting: list[Tensor] = []
+        self._sizes: list[int] = []
         self._examples = self.batches = 0
         self.is_open = False
+        self._forward: Any = None
+        self._replaced: dict[str, Any] = {}
 
     def start(self) -> None:
-        self.is_open = self.layer.training  # A model's own train() may keep it frozen.
         self._examples = self.batches = 0
-        if self.is_open:
+        self._waiting, self._sizes = [], []
+        if self.layer.training:  # A model's own train() may keep it frozen.
+            # A forward hook would do, but it sends each call of the layer down PyTorch's slow path.
+            own, self._forward = vars(self.layer), self.layer.forward
+            self._replaced = {"forward": own["forward"]} if "forward" in own else {}
+            self.is_open = True
+            own["forward"] = self._listen
             self._sums.zero_()
             self.layer.running_mean.zero_()  # A momentum of 1 would not clear a NaN.
             self.layer.running_var.zero_()
 
-    def add_batch(self, layer: Any, _inputs: object, output: Tensor) -> None:
-        if self.is_open and (size := output.shape[0]):
-            self._mean.add_(layer.running_mean, alpha=size)
-            self._variance.add_(layer.running_var, alpha=size)
+    def stop(self) -> None:
+        if self.is_open:
+            vars(self.layer).pop("forward", None)
+            vars(self.layer).update(self._replaced)
+            self.is_open = False
+
+    def _listen(self, *args: Any, **kwargs: Any) -> Any:
+        output = self._forward(*args, **kwargs)
+        if size := output.shape[0]:
+            buffers = self.layer._buffers
+            self._waiting.append(torch.cat((buffers["running_mean"], buffers["running_var"])))
+            self._sizes.append(size)
             self._examples += size
             self.batches += 1
+            if len(self._sizes) == 64:
+                self.add_up()
+        return output
+
+    def add_up(self) -> None:
+        """On a small model, adding each batch by itself would take a fifth as long as the batch."""
+        if self._sizes:
+            rows = torch.stack(self._waiting).double()
+            self._sums.view(-1).addmv_(rows.T, torch.tensor(self._sizes, device="cpu").to(rows))
+            self._waiting, self._sizes = [], []
 
     def add_other_ranks(self, group: "dist.ProcessGroup | None") -> None:
         both = torch.cat([self._sums.flatten(), self._sums.new_tensor([self._examples, self.batches])])
@@ -180,7 +218,7 @@ class _Tally:
         self._examples, self.batches = (int(count) for count in both[-2:])
 
     def write(self) -> tuple[Tensor, ...]:
-        layer, (mean, variance) = self.layer, self._sums / self._examples
+        layer, (mean, variance) = self.layer, torch.unbind(self._sums / self._examples)
         return (
             layer.running_mean.copy_(mean),
             layer.running_var.copy_(variance),

@@ -64,7 +64,7 @@ def all_equal(entries: Sequence[Entry]) -> bool:
         return False
     start = 0
     while others and start < first.numel:
-        count = min(first.numel - start, 1 << 20 if start else 256)
+        count = min(first.numel - start, 1 << 16 if start else 256)
         ours, theirs = torch.empty((2, count), dtype=first.dtype, device="cpu")
         first.read_into(start, ours)
         for other in others:

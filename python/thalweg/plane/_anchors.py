@@ -88,10 +88,8 @@ class Anchors:
         if role is Role.statistic:  # Past the anchors, a variance could turn negative.
             inside = [max(coefficient, 0) for coefficient in coefficients]
             coefficients = [coefficient / sum(inside) for coefficient in inside]
-        used = [
-            i for i, coefficient in enumerate(coefficients) if coefficient != 0
-        ]  # 0 times infinity is NaN.
-        if len(used) < len(inputs):
+        if 0 in coefficients:  # 0 times infinity is NaN.
+            used = [i for i, coefficient in enumerate(coefficients) if coefficient != 0]
             inputs, coefficients = [inputs[i] for i in used], [coefficients[i] for i in used]
         return self._combiner.combine(inputs, coefficients, out, dither=self._first_name.get(name, name))
 

@@ -1,6 +1,6 @@
 """A user's model, lent to a sweep: set up once, and then moved from point to point."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,16 +66,16 @@ class Borrowed:
     ) -> None:
         """Put in some weights, or the point with these coefficients. It ends in evaluation mode."""
         self._loan.to_training()
-        self._write(stop)
+        self._write(stop, but=() if self._recount is None else self._recount.cleared())
         reseed()
         if self._recount is not None:
             self._recount.gather(batches)
             self._recount.settle()
-            self._write(stop)
+            self._write(stop, but=self._recount.results())  # The passes may have moved anything.
             self._recount.write()
         self._loan.modes.switch(training=False)
 
-    def _write(self, stop: Mapping[str, Tensor] | Sequence[float]) -> None:
+    def _write(self, stop: Mapping[str, Tensor] | Sequence[float], but: Container[int] = ()) -> None:
         self._loan.buffers.put_back()
         self._restless.put_back()
         # A frozen base is large, so it is put back only if the first passes moved it, or other weights
@@ -91,7 +91,8 @@ class Borrowed:
             return
         with torch.inference_mode():
             for name, inputs, target in self._varying:
-                self._anchors.mix(name, inputs, stop, target)
+                if id(target) not in but:
+                    self._anchors.mix(name, inputs, stop, target)
         mark_written(*self._written)
 
     def _load(self, state: Mapping[str, Tensor]) -> None:
