@@ -3,12 +3,14 @@
 import argparse
 from collections.abc import Callable
 
-from benchmarks import files, planes, shards, steps
+from benchmarks import files, more_rules, planes, shards, steps
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import describe_machine
 
 SECTIONS: dict[str, Callable[[steps.Bench], None]] = {
     "rules": steps.rules,
+    "sums": more_rules.with_sums,
+    "muon": more_rules.muon,
     "host": steps.host,
     "fusion": steps.fusion,
     "formats": steps.formats,

@@ -6,7 +6,7 @@ foreach(header ${HEADERS})
   string(REGEX REPLACE "^(include|src)/" "" name ${header})
   string(APPEND entries "{\"${name}\", R\"header(${text})header\"},\n")
 endforeach()
-foreach(name array cmath cstddef cstdint cstring limits optional tuple type_traits utility variant)
+foreach(name array cmath cstddef cstdint cstring limits optional span tuple type_traits utility variant)
   string(APPEND entries "{\"${name}\", R\"(#include \"cuda/device/standard.hpp\"\n)\"},\n")
 endforeach()
 file(WRITE ${OUTPUT} "#include \"cuda/nvrtc.hpp\"

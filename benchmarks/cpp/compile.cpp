@@ -22,8 +22,9 @@ namespace {
 enum class Order : std::uint8_t { contiguous, channels_last, unaligned, strided };
 constexpr std::array layout_names{"contiguous", "channels-last", "unaligned", "strided"};
 
-/// The pass that a step takes for a tensor of 3 × 3 filters.
-cuda::Variant variant_for(const Rule& rule, Storage storage, Order layout, bool averaged) {
+/// The pass that a step takes for a tensor of 3 × 3 filters, or for a matrix.
+cuda::Variant variant_for(const Rule& rule, Storage storage, Order layout, bool averaged,
+                          bool is_matrix = false) {
   using Dims = std::array<std::int64_t, 4>;
   static constexpr Dims shape{64, 64, 3, 3};
   static constexpr Dims channels_last{576, 1, 192, 64};
@@ -39,12 +40,13 @@ cuda::Variant variant_for(const Rule& rule, Storage storage, Order layout, bool 
     return tensor(dtype, 0).with_shape(
         shape, layout == Order::channels_last ? channels_last : std::span<const std::int64_t>());
   };
-  const TensorView weight = like_weight(storage.weight);
+  const TensorView weight = is_matrix ? tensor(storage.weight, 0).with_shape(std::span(shape).first(2))
+                                      : like_weight(storage.weight);
   TensorView grad = layout == Order::strided ? weight.with_shape(shape, transposed) : weight;
   grad.data = static_cast<char*>(grad.data) + (layout == Order::unaligned ? size_of(grad.dtype) : 0);
   std::vector<TensorView> slots;
   for (const Slot& slot : slots_of(rule, storage)) {
-    const bool follows = slot.extent == Slot::Extent::element && !storage.quantized;
+    const bool follows = slot.extent == Slot::Extent::element && !storage.quantized && !is_matrix;
     slots.push_back(follows ? like_weight(slot.dtype()) : tensor(slot.dtype(), slot.size_beside(weight)));
   }
   const std::array averages{averaged ? like_weight(working_dtype(storage.weight)) : TensorView()};
@@ -53,7 +55,7 @@ cuda::Variant variant_for(const Rule& rule, Storage storage, Order layout, bool 
   Parameter parameter{0, storage.quantized, weight, grad, slots, averages};
   parameter.master_weights = storage.master_weights;
   task.plan(parameter, &group);
-  return cuda::choose_variant(task.job, task.accumulators, task.geometry.data());
+  return cuda::choose_variant(task.job, task.accumulators, task.geometry.data(), &task.survey);
 }
 
 /// One rule for each choice of state.
@@ -91,11 +93,21 @@ std::map<std::string, cuda::Recipe> recipes_for(std::string_view which) {
   for (int common = 0; common <= static_cast<int>(cuda::Common::gram); ++common) {
     add(static_cast<cuda::Common>(common));
   }
+  for (int phase = 0; phase <= static_cast<int>(core::Phase::distances); ++phase) {
+    add(static_cast<core::Phase>(phase));
+  }
+  for (int way = 0; way < 4; ++way) {
+    add(cuda::Conversion{DType::float32, way < 2 ? Format::signed8 : Format::positive8, way % 2 != 0});
+  }
   for (const Rule& rule : which == "all" ? every_form() : std::vector<Rule>{AdamW{}}) {
     add(cuda::Prologue{static_cast<std::int32_t>(rule.index())});
+    if (!scalars_of(rule).empty()) {
+      add(cuda::Advance{static_cast<std::int32_t>(rule.index())});
+    }
     for (const DType dtype : {DType::float64, DType::float32, DType::bfloat16, DType::float16}) {
       for (const bool quantized : {false, true}) {
         add(variant_for(rule, {dtype, quantized, false}, Order::contiguous, false));
+        add(variant_for(rule, {dtype, quantized}, Order::contiguous, false, true));
         const bool in_every_way =
             form_of(rule) == form_of(AdamW{}) && (dtype == DType::float32 || dtype == DType::bfloat16);
         for (int way = 0; way < (in_every_way ? 8 : 1); ++way) {

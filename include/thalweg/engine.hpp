@@ -30,6 +30,16 @@ struct Group {
   Rule rule;
   ScalarView lr{};
   std::array<ScalarView, 2> betas{};
+  std::size_t scalars = 0;  ///< Its row of `Control::scalars`, if its rule keeps any. Prodigy's share one.
+};
+
+/// Where a parameter lies in a tensor that is cut across processes. Only rules that need sums read it.
+struct Shard {
+  static constexpr int no_mesh = -1;
+
+  int mesh = no_mesh;  ///< Names the processes that hold the tensor, each with the same such parameters.
+  std::span<const std::int64_t> whole{};    ///< The whole tensor's shape.
+  std::span<const std::int64_t> offsets{};  ///< In each dimension.
 };
 
 /// One weight tensor and all that goes with it, on one device.
@@ -49,6 +59,21 @@ struct Parameter {
   std::int64_t first_element = 0;  ///< Where a shard starts in its whole tensor, for that rounding.
   int norm_part = 0;               ///< The entry of `Control::norm_parts` that it adds to; negative for none.
   bool master_weights = true;      ///< See `Storage`.
+  Shard shard{};                   ///< With a negative `norm_part` it is a replica, and adds to no sum.
+};
+
+[[nodiscard]] inline Storage storage_of(const Parameter& parameter) {
+  const TensorView& weight = parameter.weight;
+  return {weight.dtype, parameter.quantized, parameter.master_weights, weight.shape.size() < 2};
+}
+
+/// Makes `Engine::encode` round stochastically, as a step would. The pointers are to the tensors' device.
+struct Rounding {
+  const double* step = nullptr;
+  const double* skip = nullptr;  ///< If given, nothing is written unless it is 0.
+  std::uint32_t id = 0;          ///< This and the next are as in `Parameter`.
+  std::int64_t first_element = 0;
+  int state = 0;  ///< Tells a parameter's states apart, from 0 to 6.
 };
 
 /// Fixes the noise of `Engine::combine`'s stochastic rounding.
@@ -72,8 +97,19 @@ struct Control {
   /// the caller reduce them in place, and takes their total as the squared norm.
   std::span<double> norm_parts{};
   std::function<void()> exchange{};
-  bool measures_norm =
-      false;  ///< Work out the norm with no `max_grad_norm`, and neither clip nor skip by it.
+  /// Work out the norm with no `max_grad_norm`, and neither clip nor skip by it.
+  bool measures_norm = false;
+
+  /// `rules::max_scalars` numbers for each row that a group names. They start as zeros.
+  std::span<double> scalars{};
+  bool advances_scalars = true;  ///< False for the later pieces of a step that is taken as several.
+  /// Adds up, in place, a rule's sums over the processes of a mesh. With `Shard::no_mesh` they are
+  /// Prodigy's totals, to be added over any processes that hold other parameters.
+  std::function<void(const TensorView& sums, int mesh)> exchange_sums{};
+
+  /// If given: gets the factor on the gradients, and then 1 if the step is skipped or else 0. Nothing is
+  /// stepped. This is for a caller that works out the updates itself.
+  double* outcome = nullptr;
 };
 
 /// Throws std::invalid_argument if an option is out of range or a scalar is on another device.
@@ -103,12 +139,12 @@ class Engine {
 
   /// Starts a step of the prepared parameters, and settles its norm, whether it is skipped, and which
   /// averages take a sample. The groups' options may have changed as long as they need the same state.
-  /// `groups` must last until `end`, and `combine` and `gram` must wait for it.
+  /// `groups` must last until `end`, and the engine's other work must wait for it.
   void begin(std::span<const Group> groups, const Control& control = {}, const Execution& execution = {});
 
   /// Steps these parameters now, each at most once in a step. Gradients that were not there at `begin` can be
-  /// given by another `prepare`; the norm does not cover them. Subnormal float32 values are flushed to zero.
-  /// Parameters that share memory are stepped one after another, in order.
+  /// given by another `prepare`; the norm and Prodigy's sums do not cover them. Subnormal float32 values are
+  /// flushed to zero. Parameters that share memory are stepped one after another, in order.
   void apply(std::span<const std::size_t> indices);
 
   /// Steps all the other parameters, and completes the averages. Throws StalledError if `max_grad_norm` has
@@ -128,6 +164,12 @@ class Engine {
   /// stochastically.
   void combine(std::span<const TensorView> inputs, std::span<const double> coefficients,
                const TensorView& out, const Execution& execution = {}, std::optional<Dither> dither = {});
+
+  /// Decodes 8-bit state to float32 or float64, or encodes it from there, on any device. Both have no gaps,
+  /// and the state has the shape that its blocks follow.
+  void decode(const Encoded& state, const TensorView& plain, const Execution& execution = {});
+  void encode(const TensorView& plain, const Encoded& state, const Rounding& rounding,
+              const Execution& execution = {});
 
   /// The part of the Gram matrix of d[i] = points[i] − origin that a plane needs. Adds ⟨d[i], d[0]⟩,
   /// ⟨d[i], d[1]⟩ and ⟨d[i], d[i]⟩ to row i of `sums`, a row-major float64 matrix of `gram_columns` columns.

@@ -74,6 +74,11 @@ class Optimizer {
   /// and `set_lr`, but not `add`, `add_group`, `set_rule`, `step`, `save` or `load`.
   void step(const std::function<void()>& closure);
 
+  /// Calls `use` with the weights that are meant for evaluating and saving: for `AdamWScheduleFree` its
+  /// average, and for other rules the weights as they are. They are then restored exactly, even if it throws.
+  /// `use` may not call what a closure may not. This waits for the GPU.
+  void evaluate(const std::function<void()>& use);
+
   /// How often `step` has run, skipped steps included.
   [[nodiscard]] std::int64_t steps() const;
 
@@ -83,6 +88,7 @@ class Optimizer {
   [[nodiscard]] double grad_norm() const;
   [[nodiscard]] std::int64_t skipped_steps() const;
   /// A decoded copy of one state, in row-major order. Keys are PyTorch's, such as "exp_avg" and "step".
+  /// A scalar of its group, such as Prodigy's "d", is found too.
   [[nodiscard]] std::vector<double> state(std::string_view name, std::string_view key) const;
 
   enum class Contents : std::uint8_t { state, state_and_weights };

@@ -17,6 +17,7 @@ struct Storage {
   DType weight = DType::float32;
   bool quantized = false;      ///< Each slot takes its narrowest format.
   bool master_weights = true;  ///< False: a 16-bit weight has no remainder, and is rounded stochastically.
+  bool is_vector = false;      ///< It has under two dimensions.
 
   bool operator==(const Storage&) const = default;
 };
@@ -27,24 +28,30 @@ struct Storage {
 
 /// One tensor of a parameter's state.
 struct Slot {
-  enum class Role : std::uint8_t { step, product, remainder, values, scales };
-  /// What it has one number for.
-  enum class Extent : std::uint8_t { element, block, tensor };
+  /// The sums before a step keep each `summary`, which is plain numbers with no gaps.
+  enum class Role : std::uint8_t { step, product, remainder, values, scales, summary };
+  /// What it has one number for. Rows and columns are those of the whole tensor's last two dimensions, also
+  /// beside a shard. A sample is every `slice`-th element, in row-major order.
+  enum class Extent : std::uint8_t { element, block, tensor, row, column, sample };
 
   const char* name;  ///< PyTorch's, such as "exp_avg". A state's values and scales share it.
   Role role;
   Extent extent;
   Format format;
   double initial = 0;
-  std::size_t state = 0;  ///< For values and scales: which of the rule's states.
+  std::size_t state = 0;  ///< Which of the rule's states or summaries.
   bool needed = true;     ///< False for a count that nothing depends on. The engine steps with or without it.
+  std::int64_t slice = 1;
 
   [[nodiscard]] std::string key() const { return std::string(name) + traits_of(format).suffix; }
   [[nodiscard]] DType dtype() const { return traits_of(format).dtype; }
-  [[nodiscard]] std::int64_t size_beside(const TensorView& weight) const;
+  /// For a shard, `whole` is the whole tensor's shape.
+  [[nodiscard]] std::int64_t size_beside(const TensorView& weight,
+                                         std::span<const std::int64_t> whole = {}) const;
 };
 
-/// The counters, then the remainder, then each state's values, directly followed by any scales.
+/// The counters, then the remainder, then each state's values, directly followed by any scales, and
+/// then any summaries.
 [[nodiscard]] std::vector<Slot> slots_of(const Rule& rule, Storage storage);
 
 [[nodiscard]] constexpr Format plain_format(DType weight) {
@@ -56,7 +63,7 @@ struct Slot {
   if (narrowest == unused) {
     return Format::none;
   }
-  if (!storage.quantized || narrowest == bits32) {
+  if (!storage.quantized || narrowest == bits32 || narrowest == factor) {
     return plain_format(storage.weight);
   }
   return narrowest == signed8     ? Format::signed8

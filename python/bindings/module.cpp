@@ -45,6 +45,23 @@ void gram(Engine& engine, nb::handle origin, const std::vector<nb::object>& poin
   engine.gram(origin_view, point_views, sums_view, execution);
 }
 
+void decode(Engine& engine, Format format, nb::handle codes, nb::handle scales, nb::handle plain) {
+  Viewer viewer;
+  engine.decode({format, viewer.view(codes, "state"), viewer.view(scales, "scales")},
+                viewer.view(plain, "state"), torch_execution());
+}
+
+void encode(Engine& engine, nb::handle plain, Format format, nb::handle codes, nb::handle scales,
+            nb::handle step, nb::handle skip, std::uint32_t id, std::int64_t first_element, int state) {
+  Viewer viewer;
+  const TensorView view = viewer.view(plain, "state");
+  const Rounding rounding{viewer.numbers(step, "step", 1, view.device),
+                          skip.is_none() ? nullptr : viewer.numbers(skip, "skip", 1, view.device), id,
+                          first_element, state};
+  engine.encode(view, {format, viewer.view(codes, "state"), viewer.view(scales, "scales")}, rounding,
+                torch_execution());
+}
+
 }  // namespace
 }  // namespace thalweg::python
 
@@ -84,5 +101,8 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   nb::class_<Engine>(m, "Engine")
       .def(nb::init<>())
       .def("combine", &combine, nb::arg(), nb::arg(), nb::arg(), or_none("seed"), nb::arg("first"))
-      .def("gram", &gram);
+      .def("gram", &gram)
+      .def("decode", &decode)
+      .def("encode", &encode, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("step"), or_none("skip"),
+           nb::arg("place"), nb::arg("first"), nb::arg("state"));
 }

@@ -1,5 +1,7 @@
 #include "options.hpp"
 
+#include <nanobind/stl/string_view.h>
+
 #include "plan/message.hpp"
 
 namespace thalweg::python {
@@ -68,6 +70,15 @@ struct ReadOptions {
     const nb::handle value = option(group, name);
     field = value.is_none() ? std::nullopt : std::optional(number(name, value));
   }
+  void operator()(const char* name, std::optional<double>& first, double& second,
+                  rules::Range /*range*/) const {
+    const nb::handle pair = option(group, name);
+    if (PySequence_Size(pair.ptr()) != 2) {
+      wrong(name, pair, "a pair of numbers, of which the first may be None");
+    }
+    first = nb::object(pair[0]).is_none() ? std::nullopt : std::optional(number(name, nb::object(pair[0])));
+    second = number(name, nb::object(pair[1]));
+  }
   void operator()(const char* name, bool& field) const { field = flag(group, name); }
   template <class Enum, std::size_t N>
   void operator()(const char* name, Enum& field, const std::array<const char*, N>& choices) const {
@@ -98,7 +109,10 @@ Rule find_rule(std::string_view name) {
 
 }  // namespace
 
-Rule rule_named(std::string_view name) { return find_rule(name); }
+Rule rule_of(nb::handle group, nb::handle name) {
+  const nb::handle own = find(group, key_for("thalweg_rule"));
+  return find_rule(nb::cast<std::string_view>(own.is_valid() ? own : name));
+}
 
 Group read_group(const Rule& kind, nb::handle group, Device device, Viewer& viewer) {
   Group result{kind};

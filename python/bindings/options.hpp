@@ -11,8 +11,8 @@ namespace thalweg::python {
 /// The version of what we add to PyTorch's state dict. Each group holds it, as `thalweg_format`.
 inline constexpr int state_format_version = 2;
 
-/// The rule with this name and its default options.
-[[nodiscard]] Rule rule_named(std::string_view name);
+/// The rule of this name, or of the one under the group's key "thalweg_rule", with its default options.
+[[nodiscard]] Rule rule_of(nb::handle group, nb::handle name);
 
 /// Reads and checks a group's options for parameters on one device. A tensor `lr` or beta that lives on that
 /// GPU stays there; any other tensor is read now.

@@ -1,12 +1,11 @@
 #include "reader.hpp"
 
-#include <nanobind/stl/string_view.h>
-
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
 
 #include "plan/message.hpp"
+#include "plan/order.hpp"
 
 namespace thalweg::python {
 namespace {
@@ -54,7 +53,7 @@ void Reader::read(nb::handle work) {
     if (shared.other_version) {
       repairs.append(nb::make_tuple(Repair::version, listed[g], nb::none()));
     } else {
-      add_group(rule_named(nb::cast<std::string_view>(rule)), listed[g], shared);
+      add_group(rule_of(listed[g], rule), g, listed[g], shared);
     }
   }
   if (!averages.empty() && repairs.empty()) {
@@ -78,10 +77,15 @@ void Reader::release() {
   slots_.clear();
 }
 
-void Reader::add_group(const Rule& kind, nb::handle group, const SharedOptions& shared) {
+void Reader::add_group(const Rule& kind, std::size_t number, nb::handle group, const SharedOptions& shared) {
   static const nb::handle grad_key = interned("grad");
   std::optional<Device> read_for;  // Which tensor options stay on the GPU depends on the device.
   int form = 0;
+  const auto read_options = [&](Device device) {
+    read_for = device;
+    form = form_of(groups.emplace_back(read_group(kind, group, device, viewer)).rule);
+    groups.back().scalars = slice_of(kind) > 0 ? 0 : number;
+  };
   for (const nb::handle param : group[key_for("params")]) {
     Parameter parameter;
     parameter.id = static_cast<std::uint32_t>(parameters.size());
@@ -105,11 +109,9 @@ void Reader::add_group(const Rule& kind, nb::handle group, const SharedOptions& 
       continue;
     }
     if (read_for != parameter.weight.device) {
-      read_for = parameter.weight.device;
-      form = form_of(groups.emplace_back(read_group(kind, group, *read_for, viewer)).rule);
+      read_options(parameter.weight.device);
     }
-    const Layout& layout = layout_of(groups.back().rule, form,
-                                     {parameter.weight.dtype, parameter.quantized, parameter.master_weights});
+    const Layout& layout = layout_of(groups.back().rule, form, storage_of(parameter));
     std::uintptr_t scales = 0;
     std::uintptr_t& known = known_scales_[parameter.id];
     if (!view_state(param, layout, parameter, scales)) {
@@ -122,6 +124,10 @@ void Reader::add_group(const Rule& kind, nb::handle group, const SharedOptions& 
     parameter.group = static_cast<int>(groups.size() - 1);
     parameters.back() = parameter;
     written.append(param);
+  }
+  if (!read_for && !scalars_of(kind).empty()) {  // They advance although no parameter has a gradient.
+    const auto lr = viewer.try_view(nb::object(group[key_for("lr")]));
+    read_options(lr ? lr->view.device : Device{});
   }
 }
 
@@ -151,6 +157,12 @@ Reader::Served Reader::view_tensors(nb::handle group, nb::handle param, nb::hand
     parameter.norm_part = nb::cast<int>(shard[1]);
     parameter.first_element = nb::cast<std::int64_t>(shard[2]);
     parameter.quantized = parameter.quantized && nb::cast<bool>(shard[3]);
+    if (const nb::object box = shard[4]; !box.is_none()) {
+      // The mesh, then the whole shape, then the offsets.
+      const auto* numbers = reinterpret_cast<const std::int64_t*>(PyBytes_AsString(box.ptr()));
+      const std::size_t rank = (nb::len(box) / sizeof *numbers - 1) / 2;
+      parameter.shard = {static_cast<int>(numbers[0]), {numbers + 1, rank}, {numbers + 1 + rank, rank}};
+    }
     if (!substitute.is_valid()) {
       const nb::handle placements = key_for("placements");
       if (!nb::getattr(spec_of(grad), placements).equal(nb::getattr(spec, placements))) {
@@ -188,7 +200,8 @@ bool Reader::view_state(nb::handle param, const Layout& layout, Parameter& param
     const nb::handle tensor = find(entry, key);
     const std::optional<Viewed> found = tensor.is_valid() ? viewer.try_view(tensor) : std::nullopt;
     if (!found || found->view.dtype != slot.dtype() || found->view.device != parameter.weight.device ||
-        found->view.size != slot.size_beside(parameter.weight) ||
+        found->view.size != slot.size_beside(parameter.weight, parameter.shard.whole) ||
+        (slot.role == Slot::Role::summary && !core::is_row_major(found->view)) ||
         (slot.role == Slot::Role::remainder && !same_shape(found->view, parameter.weight)) ||
         (plain.is_valid() && find(entry, plain).is_valid())) {
       return false;
@@ -215,12 +228,13 @@ nb::handle Reader::entry_of(nb::handle param) {
 }
 
 const Reader::Layout& Reader::layout_of(const Rule& rule, int form, Storage storage) {
+  const std::int64_t slice = slice_of(rule);
   for (const Layout& layout : layouts_) {
-    if (layout.form == form && layout.storage == storage) {
+    if (layout.form == form && layout.storage == storage && layout.slice == slice) {
       return layout;
     }
   }
-  Layout& layout = layouts_.emplace_back(Layout{form, storage, {}});
+  Layout& layout = layouts_.emplace_back(Layout{form, slice, storage, {}});
   for (const Slot& slot : slots_of(rule, storage)) {
     const bool encoded = slot.role == Slot::Role::values && slot.key() != slot.name;
     if (slot.needed) {

@@ -36,6 +36,7 @@ class Reader {
       nb::handle plain;  ///< PyTorch's key, if that is another.
     };
     int form;
+    std::int64_t slice;
     Storage storage;
     std::vector<Key> keys;
   };
@@ -44,7 +45,7 @@ class Reader {
   /// Two counters, a remainder, and each state with its scales.
   static constexpr std::size_t max_slots = 3 + 2 * max_states;
 
-  void add_group(const Rule& kind, nb::handle group, const SharedOptions& shared);
+  void add_group(const Rule& kind, std::size_t number, nb::handle group, const SharedOptions& shared);
   Served view_tensors(nb::handle group, nb::handle param, nb::handle grad, Parameter& parameter);
   bool view_state(nb::handle param, const Layout& layout, Parameter& parameter, std::uintptr_t& scales);
   nb::handle entry_of(nb::handle param);

@@ -12,10 +12,10 @@ namespace {
 using Shape = std::vector<std::int64_t>;
 
 /// Reads a group as it would be read for a parameter on this device, so that options on a GPU cause no wait.
-Rule checked_rule(std::string_view rule, const nb::dict& group, int device) {
+Rule checked_rule(nb::handle rule, const nb::dict& group, int device) {
   Viewer viewer;
   static_cast<void>(read_shared_options(group));
-  return read_group(rule_named(rule), group, Device{device}, viewer).rule;
+  return read_group(rule_of(group, rule), group, Device{device}, viewer).rule;
 }
 
 void recode_state(Format from, nb::handle values, nb::handle scales, Format to, nb::handle new_values,
@@ -60,25 +60,39 @@ void bind_slots(nb::module_& module) {
       .value("product", Slot::Role::product)
       .value("remainder", Slot::Role::remainder)
       .value("values", Slot::Role::values)
-      .value("scales", Slot::Role::scales);
+      .value("scales", Slot::Role::scales)
+      .value("summary", Slot::Role::summary);
+  nb::enum_<Slot::Extent>(module, "Extent")
+      .value("element", Slot::Extent::element)
+      .value("block", Slot::Extent::block)
+      .value("tensor", Slot::Extent::tensor)
+      .value("row", Slot::Extent::row)
+      .value("column", Slot::Extent::column)
+      .value("sample", Slot::Extent::sample);
   nb::class_<Slot>(module, "Slot")
       .def_ro("name", &Slot::name)
       .def_prop_ro("key", &Slot::key)
       .def_ro("role", &Slot::role)
+      .def_ro("extent", &Slot::extent)
+      .def_ro("slice", &Slot::slice)
       .def_ro("format", &Slot::format)
       .def_ro("initial", &Slot::initial)
       .def_ro("needed", &Slot::needed);
-  module.def("slots",
-             [](std::string_view rule, const nb::dict& group, int device, DType weight, bool quantized) {
-               return slots_of(checked_rule(rule, group, device),
-                               {weight, quantized, read_shared_options(group).master_weights});
-             });
+  module.def("slots", [](nb::handle rule, const nb::dict& group, int device, DType weight, bool quantized,
+                         bool is_vector) {
+    return slots_of(checked_rule(rule, group, device),
+                    {weight, quantized, read_shared_options(group).master_weights, is_vector});
+  });
   module.def("worth_quantizing",
              [](const Shape& shape) { return worth_quantizing(TensorView().with_shape(shape)); });
-  module.def("check_group",
-             [](std::string_view rule, const nb::dict& group) { checked_rule(rule, group, -1); });
+  module.def("check_group", [](nb::handle rule, const nb::dict& group) { checked_rule(rule, group, -1); });
   module.def("check_defaults",
-             [](std::string_view rule, const nb::dict& group) { validate(checked_rule(rule, group, -1)); });
+             [](nb::handle rule, const nb::dict& group) { validate(checked_rule(rule, group, -1)); });
+  module.def("scalars_of", [](nb::handle rule) {
+    const auto names = scalars_of(rule_of(nb::dict(), rule));
+    return std::vector<std::string>(names.begin(), names.end());
+  });
+  module.attr("MAX_SCALARS") = rules::max_scalars;
   module.attr("FORMAT") = state_format_version;
 }
 

@@ -34,34 +34,49 @@ class Stepper {
                           reader_.max_grad_norm.has_value());
   }
 
-  void step(nb::handle report, nb::handle grad_scale, nb::handle found_inf, const nb::list& averages,
-            nb::handle norm_parts, nb::handle exchange) {
+  void step(nb::handle given) {
     Viewer& viewer = reader_.viewer;
+    const auto field = [&](const char* name) -> nb::object { return given.attr(key_for(name)); };
+    const nb::object report = field("report");
     const Device home = viewer.view(report, "report").device;
+    const auto numbers = [&](const char* name) {
+      const nb::object tensor = field(name);
+      const std::int64_t size = tensor.is_none() ? 0 : viewer.view(tensor, name).size;
+      return std::span(size > 0 ? viewer.numbers(tensor, name, size, home) : nullptr, size);
+    };
     samplings_.clear();
-    for (const nb::handle average : averages) {
+    for (const nb::handle average : field("averages")) {
       samplings_.push_back({nb::cast<std::optional<double>>(average.attr("decay")),
                             nb::cast<std::int64_t>(average.attr("start")),
                             nb::cast<std::int64_t>(average.attr("every")),
                             nb::cast<bool>(average.attr("due")), nb::cast<bool>(average.attr("forced")),
                             viewer.numbers(average.attr("counts"), "counts of an average", 2, home)});
     }
+    const bool decided = nb::cast<bool>(field("decided"));
     Control control{.device = home,
-                    .max_grad_norm = reader_.max_grad_norm,
-                    .grad_scale = viewer.scalar(grad_scale, "grad_scale"),
-                    .found_inf = viewer.scalar(found_inf, "found_inf"),
-                    .report = viewer.numbers(report, "report", 2, home),
-                    .averages = samplings_};
-    if (!norm_parts.is_none()) {
-      const std::size_t size = nb::len(norm_parts);
-      control.norm_parts = {viewer.numbers(norm_parts, "norm parts", static_cast<std::int64_t>(size), home),
-                            size};
-      control.measures_norm = true;
-    }
+                    .max_grad_norm = decided ? std::nullopt : reader_.max_grad_norm,
+                    .grad_scale = viewer.scalar(field("grad_scale"), "grad_scale"),
+                    .found_inf = viewer.scalar(field("found_inf"), "found_inf"),
+                    .report = decided ? nullptr : viewer.numbers(report, "report", 2, home),
+                    .averages = samplings_,
+                    .norm_parts = numbers("norm_parts"),
+                    .scalars = numbers("scalars"),
+                    .advances_scalars = nb::cast<bool>(field("advances_scalars")),
+                    .outcome = numbers("outcome").data()};
+    control.measures_norm = !control.norm_parts.empty();
+    // The engine may keep a copy of these, and drop it with no GIL, so they own nothing.
+    const nb::object exchange = field("exchange");
+    const nb::object exchange_sums = field("exchange_sums");
     if (!exchange.is_none()) {
-      control.exchange = [exchange] {
+      control.exchange = [call = nb::handle(exchange)] {
         const nb::gil_scoped_acquire gil;
-        exchange();
+        call();
+      };
+    }
+    if (!exchange_sums.is_none()) {
+      control.exchange_sums = [call = nb::handle(exchange_sums)](const TensorView& sums, int mesh) {
+        const nb::gil_scoped_acquire gil;
+        call(borrowed_vector(sums), mesh);
       };
     }
     const Execution execution = torch_execution();
@@ -105,12 +120,10 @@ void bind_stepper(nb::module_& module) {
       .value("state", Repair::state)
       .value("blocks", Repair::blocks)
       .value("average", Repair::average);
-  const auto or_none = [](const char* name) { return nb::arg(name).none(); };
   nb::class_<Stepper>(module, "Stepper")
       .def(nb::init<>())
       .def("prepare", &Stepper::prepare)
-      .def("step", &Stepper::step, nb::arg("report"), or_none("grad_scale"), or_none("found_inf"),
-           nb::arg("averages"), or_none("norm_parts"), or_none("exchange"))
+      .def("step", &Stepper::step)
       .def("release", &Stepper::release);
 }
 

@@ -238,6 +238,15 @@ void Viewer::release() {
   shapes_.clear();
 }
 
+nb::object borrowed_vector(const TensorView& view) {
+  const bool cuda = view.device.is_cuda();
+  return nb::ndarray<nb::pytorch>(view.data, {static_cast<std::size_t>(view.size)}, nb::handle(), {},
+                                  view.dtype == DType::float64 ? nb::dtype<double>() : nb::dtype<float>(),
+                                  cuda ? nb::device::cuda::value : nb::device::cpu::value,
+                                  cuda ? view.device.index : 0)
+      .cast(nb::rv_policy::reference);
+}
+
 nb::object local_of(nb::handle sharded) {
   static const nb::handle local = interned("_local_tensor");
   return nb::getattr(sharded, local);

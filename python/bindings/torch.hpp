@@ -70,6 +70,9 @@ class Viewer {
   std::vector<std::pair<nb::object, Kind>> kinds_;
 };
 
+/// A tensor over a float32 or float64 vector's memory, which it does not keep alive.
+[[nodiscard]] nb::object borrowed_vector(const TensorView& view);
+
 /// The shard inside a DTensor.
 [[nodiscard]] nb::object local_of(nb::handle sharded);
 

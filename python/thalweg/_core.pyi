@@ -8,6 +8,7 @@ from torch import Tensor
 
 BLOCK_SIZE: int
 MAX_GRID: int
+MAX_SCALARS: int
 FORMAT: int
 """The version of what we add to PyTorch's state dict. Each group holds it, as `thalweg_format`."""
 
@@ -66,6 +67,15 @@ class Role(enum.Enum):
     remainder = 2
     values = 3
     scales = 4
+    summary = 5
+
+class Extent(enum.Enum):
+    element = 0
+    block = 1
+    tensor = 2
+    row = 3
+    column = 4
+    sample = 5
 
 class FormatTraits:
     dtype: DType
@@ -77,14 +87,17 @@ class Slot:
     name: str
     key: str
     role: Role
+    extent: Extent
+    slice: int
     format: Format
     initial: float
     needed: bool
 
 def traits_of(form: Format, /) -> FormatTraits: ...
 def slots(
-    rule: str, group: dict[str, Any], cuda_index: int, weight: DType, quantized: bool, /
+    rule: str, group: dict[str, Any], cuda_index: int, weight: DType, quantized: bool, is_vector: bool, /
 ) -> list[Slot]: ...
+def scalars_of(rule: str, /) -> list[str]: ...
 def recode(
     source: Format,
     values: Tensor,
@@ -107,6 +120,21 @@ class Engine:
         first: int,
     ) -> None: ...
     def gram(self, origin: Tensor, points: Sequence[Tensor], sums: Tensor, /) -> None: ...
+    def decode(self, form: Format, codes: Tensor, scales: Tensor, plain: Tensor, /) -> None: ...
+    def encode(
+        self,
+        plain: Tensor,
+        form: Format,
+        codes: Tensor,
+        scales: Tensor,
+        /,
+        step: Tensor,
+        skip: Tensor | None,
+        place: int,
+        first: int,
+        state: int,
+    ) -> None:
+        """See `Rounding` in engine.hpp. `place` is its `id`."""
 
 class Basis:
     """The plane's geometry, which basis.hpp documents. A position is [x, y, distance]."""
@@ -139,16 +167,38 @@ class _Average(Protocol):
 
 class _Work(Protocol):
     rule: str
+    """For the groups that do not name another under "thalweg_rule"."""
     groups: list[dict[str, Any]]
     state: dict[Tensor, Any]
     @property
     def averages(self) -> Sequence[_Average]: ...
-    shards: dict[int, tuple[Any, int, int, bool]]
-    """By a DTensor's id: its spec, its norm part, its first element, and whether its state may be 8-bit."""
+    shards: dict[int, tuple[Any, int, int, bool, bytes | None]]
+    """By a DTensor's id: its spec, its norm part, its first element, and whether its state may be 8-bit.
+
+    Last, unless it is replicated, come int64s: its mesh's number, its whole shape and its shard's offsets.
+    """
     gradients: dict[int, Tensor]
     """By a parameter's id: a plain tensor to use in place of its gradient."""
     chosen: dict[int, Tensor] | None
     """By id, the only parameters to step."""
+
+class _Control(Protocol):
+    """See `Control` in engine.hpp. The tensors share one device."""
+
+    report: Tensor
+    grad_scale: Tensor | None
+    found_inf: Tensor | None
+    @property
+    def averages(self) -> Sequence[_Average]: ...
+    decided: bool
+    """An earlier piece of the step has clipped and reported, so this does neither."""
+    norm_parts: Tensor | None
+    """With these the norm is measured, also where nothing is clipped."""
+    exchange: Callable[[], None] | None
+    scalars: Tensor | None
+    advances_scalars: bool
+    exchange_sums: Callable[[Tensor, int], None] | None
+    outcome: Tensor | None
 
 class Repair(enum.Enum):
     version = 0
@@ -180,19 +230,6 @@ class Stepper:
         the first CUDA device among them or -1, and whether it clips.
         """
 
-    def step(
-        self,
-        report: Tensor,
-        grad_scale: Tensor | None,
-        found_inf: Tensor | None,
-        averages: Sequence[_Average],
-        norm_parts: Tensor | None,
-        exchange: Callable[[], None] | None,
-    ) -> None:
-        """Take the step. The tensors here share one device; see `Control` in engine.hpp.
-
-        With `norm_parts` the norm is measured, also where nothing is clipped.
-        """
-
+    def step(self, control: _Control, /) -> None: ...
     def release(self) -> None:
         """Let go of all that `prepare` held."""

@@ -70,6 +70,41 @@ void for_each_chunk(std::int64_t chunks, std::int64_t elements, int threads, con
   }
 }
 
+/// A job's work in one phase of its survey.
+struct Items {
+  std::int64_t count = 0;
+  std::int64_t in_a_chunk = 1;
+};
+
+Items items_of(const Job& job, const core::Survey& survey, core::Phase phase) {
+  const auto fitting = [](std::int64_t each) {
+    return divide_up(chunk_elements, std::max<std::int64_t>(each, 1));
+  };
+  switch (phase) {
+    case core::Phase::lines:
+      return {survey.matrices.count * survey.band_count(),
+              fitting(std::min(survey.rows.count, core::band_rows) * survey.columns.count)};
+    case core::Phase::gather:
+      return {survey.lines_to_gather(), fitting(16 + survey.band_count())};
+    case core::Phase::factors:
+      return {survey.matrices.whole, fitting(8 * (survey.rows.whole + survey.columns.whole))};
+    case core::Phase::updates:
+      return {size_of(job), chunk_elements};
+    default:
+      return {divide_up(size_of(job), survey.slice), fitting(survey.slice)};
+  }
+}
+
+void recode_with(const Job& job, const core::Constants& constants, const std::int64_t* geometry,
+                 int threads) {
+  const Loops& chosen = loops();
+  const std::int64_t blocks = block_count(job);
+  for_each_chunk<FlushSubnormals>(
+      divide_up(blocks, chunk_blocks), size_of(job), threads, [&](std::int64_t chunk) {
+        chosen.recode(job, constants, geometry, part_of(blocks, chunk, chunk_blocks));
+      });
+}
+
 class CpuBackend final : public core::Backend {
  public:
   void begin(const Execution& execution) override {
@@ -80,6 +115,12 @@ class CpuBackend final : public core::Backend {
   Scratch scratch(std::size_t count) override {
     numbers_.resize(std::max(count, numbers_.size()));
     return {&verdict_, numbers_.data(), &skipped_in_a_row_};
+  }
+
+  double* room(Room which, std::size_t count) override {
+    std::vector<double>& memory = rooms_[static_cast<std::size_t>(which)];
+    memory.resize(std::max(count, memory.size()));
+    return memory.data();
   }
 
   void load(const core::Batch& batch, std::span<const Group> groups) override {
@@ -98,7 +139,7 @@ class CpuBackend final : public core::Backend {
 
   void sum_squares(std::int32_t norm_part, double* out) override {
     partials_.assign(starts_.back(), 0);
-    for_each_job_chunk(0, batch_->jobs.size(), [&](std::size_t j, std::int64_t chunk) {
+    for_each_job_chunk(starts_, 0, batch_->jobs.size(), [&](std::size_t j, std::int64_t chunk) {
       // A job has no fewer chunks of blocks than of elements, so the last ranges may be empty.
       if (const Job& job = batch_->jobs[j]; job.norm_part == norm_part) {
         partials_[starts_[j] + chunk] = loops_->sum_squares(job.grad, batch_->geometry.data(),
@@ -114,6 +155,63 @@ class CpuBackend final : public core::Backend {
 
   void decide(const core::Decision& decision, core::Verdict* out) override { core::decide(decision, *out); }
 
+  void survey(core::Phase phase, const core::Verdict* verdict) override {
+    if (verdict != nullptr && verdict->skip) {
+      return;
+    }
+    const std::vector<Job>& jobs = batch_->jobs;
+    const auto items = [&](std::size_t j) {
+      return takes(jobs[j], phase) ? items_of(jobs[j], batch_->surveys[jobs[j].survey], phase) : Items{};
+    };
+    survey_starts_.resize(jobs.size() + 1);
+    for (std::size_t j = 0; j < jobs.size(); ++j) {
+      const Items own = items(j);
+      survey_starts_[j + 1] = survey_starts_[j] + divide_up(own.count, own.in_a_chunk);
+    }
+    partials_.resize(2 * survey_starts_.back());
+    for_each_job_chunk(survey_starts_, 0, jobs.size(), [&](std::size_t j, std::int64_t chunk) {
+      const Rule& rule = groups_[jobs[j].group].rule;
+      const Surveyed subject{jobs[j],
+                             batch_->surveys[jobs[j].survey],
+                             std::get_if<Adafactor>(&rule),
+                             std::get_if<Prodigy>(&rule),
+                             batch_->geometry.data(),
+                             verdict != nullptr ? verdict->grad_factor : 1};
+      const Items own = items(j);
+      loops_->survey(phase, subject, part_of(own.count, chunk, own.in_a_chunk),
+                     &partials_[2 * (survey_starts_[j] + chunk)]);
+    });
+    for (std::size_t j = 0; phase >= core::Phase::updates && j < jobs.size(); ++j) {
+      if (takes(jobs[j], phase)) {
+        const core::Survey& survey = batch_->surveys[jobs[j].survey];
+        sum_pairs(partials_.data() + 2 * survey_starts_[j], survey_starts_[j + 1] - survey_starts_[j],
+                  survey.totals);
+        survey.totals[0] *= survey.share_of_totals();
+        survey.totals[1] *= survey.share_of_totals();
+      }
+    }
+  }
+
+  void sum_pairs(const double* pairs, std::size_t count, double* out) override {
+    out[0] = out[1] = 0;
+    for (std::size_t i = 0; i < 2 * count; ++i) {
+      out[i % 2] += pairs[i];
+    }
+  }
+
+  void advance(const Group& group, double* scalars, const double* sums,
+               const core::Verdict* verdict) override {
+    std::visit(
+        [&]<class R>(const R& rule) {
+          if constexpr (rules::KeepsScalars<R>) {
+            if (!verdict->skip) {
+              rule.advance(scalars, sums);
+            }
+          }
+        },
+        group.rule);
+  }
+
   void step(const core::Verdict* verdict) override {
     const core::Tables tables{batch_->geometry.data(), batch_->accumulators.data(),
                               verdict != nullptr ? verdict : &plain_verdict};
@@ -123,7 +221,7 @@ class CpuBackend final : public core::Backend {
     advance_counters(tables.verdict->grad_factor);
     std::size_t first = 0;
     for (const std::size_t end : batch_->wave_ends) {
-      for_each_job_chunk(first, end, [&](std::size_t j, std::int64_t chunk) {
+      for_each_job_chunk(starts_, first, end, [&](std::size_t j, std::int64_t chunk) {
         const Job& job = batch_->jobs[j];
         loops_->step(job, constants_[j], tables, part_of(block_count(job), chunk, blocks_in_a_chunk(job)));
       });
@@ -153,6 +251,23 @@ class CpuBackend final : public core::Backend {
     }
   }
 
+  void convert(const Job& job, const Rounding* rounding) override {
+    const std::size_t coded = rounding != nullptr ? 1 : 0;
+    Job copy = job;
+    copy.state[coded] = job.state[0];
+    copy.scales[coded] = job.scales[0];
+    copy.formats[coded] = job.formats[0];
+    copy.state[1 - coded] = job.weight;
+    copy.formats[1 - coded] = plain_format(job.weight.dtype);
+    core::Constants constants{};
+    if (rounding != nullptr) {
+      core::draw_noise(job, *rounding->step, rounding->state, constants);
+    }
+    if (rounding == nullptr || rounding->skip == nullptr || *rounding->skip == 0) {
+      recode_with(copy, constants, nullptr, threads_);
+    }
+  }
+
  private:
   /// A chunk of channels-last filters ends with a whole channel.
   [[nodiscard]] std::int64_t blocks_in_a_chunk(const Job& job) const {
@@ -164,7 +279,7 @@ class CpuBackend final : public core::Backend {
 
   /// Most jobs have the group and the counters of the one before, and copy its coefficients.
   void advance_counters(double grad_factor) {
-    std::optional<std::tuple<int, DType, double, double>> known;
+    std::optional<std::tuple<int, DType, double, double, const double*>> known;
     const core::Constants* known_constants = nullptr;
     rules::Counters after{};
     for (std::size_t j = 0; j < batch_->jobs.size(); ++j) {
@@ -173,7 +288,8 @@ class CpuBackend final : public core::Backend {
         continue;
       }
       const rules::Counters counters = core::next_counters(job);
-      if (const std::tuple key(job.group, job.weight.dtype, counters.step, counters.product); key != known) {
+      if (const std::tuple key(job.group, job.weight.dtype, counters.step, counters.product, job.given);
+          key != known) {
         known = key;
         known_constants = &constants_[j];
         after = counters;
@@ -187,12 +303,13 @@ class CpuBackend final : public core::Backend {
 
   /// Calls work(job, its chunk) for the jobs from `first` up to `end`.
   template <class Work>
-  void for_each_job_chunk(std::size_t first, std::size_t end, const Work& work) {
-    for_each_chunk<FlushSubnormals>(starts_[end] - starts_[first], elements_, threads_, [&](std::int64_t i) {
-      const std::int64_t chunk = starts_[first] + i;
+  void for_each_job_chunk(const std::vector<std::int64_t>& starts, std::size_t first, std::size_t end,
+                          const Work& work) {
+    for_each_chunk<FlushSubnormals>(starts[end] - starts[first], elements_, threads_, [&](std::int64_t i) {
+      const std::int64_t chunk = starts[first] + i;
       const std::size_t j =
-          std::upper_bound(starts_.data() + first, starts_.data() + end, chunk) - starts_.data() - 1;
-      work(j, chunk - starts_[j]);
+          std::upper_bound(starts.data() + first, starts.data() + end, chunk) - starts.data() - 1;
+      work(j, chunk - starts[j]);
     });
   }
 
@@ -202,6 +319,8 @@ class CpuBackend final : public core::Backend {
   std::span<const Group> groups_;
   std::int64_t elements_ = 0;
   std::vector<std::int64_t> starts_;  ///< Each job's first chunk, then the total.
+  std::vector<std::int64_t> survey_starts_;
+  std::array<std::vector<double>, 2> rooms_;
   std::vector<core::Constants> constants_;
   std::vector<double> partials_;
   std::vector<double> numbers_;
@@ -212,11 +331,7 @@ class CpuBackend final : public core::Backend {
 }  // namespace
 
 void recode(const Job& job, const std::int64_t* geometry) {
-  const Loops& chosen = loops();
-  const std::int64_t blocks = block_count(job);
-  for_each_chunk<FlushSubnormals>(divide_up(blocks, chunk_blocks), size_of(job), 0, [&](std::int64_t chunk) {
-    chosen.recode(job, geometry, part_of(blocks, chunk, chunk_blocks));
-  });
+  recode_with(job, {{}, formats::Noise::none(), {formats::Noise::none()}}, geometry, 0);
 }
 
 }  // namespace cpu

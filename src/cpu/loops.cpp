@@ -5,11 +5,12 @@
 #include "cpu/recode.hpp"
 #include "cpu/step.hpp"
 #include "cpu/sums.hpp"
+#include "cpu/survey.hpp"
 
 namespace thalweg::cpu {
 
-extern constinit const Loops THALWEG_LOOPS{&THALWEG_ISA::step, &THALWEG_ISA::recode,
-                                           &THALWEG_ISA::sum_squares, &THALWEG_ISA::combine,
-                                           &THALWEG_ISA::gram};
+extern constinit const Loops THALWEG_LOOPS{&THALWEG_ISA::step,    &THALWEG_ISA::recode,
+                                           &THALWEG_ISA::survey,  &THALWEG_ISA::sum_squares,
+                                           &THALWEG_ISA::combine, &THALWEG_ISA::gram};
 
 }  // namespace thalweg::cpu

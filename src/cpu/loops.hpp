@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/job.hpp"
+#include "kernels/survey.hpp"
 #include "thalweg/engine.hpp"
 
 namespace thalweg::cpu {
@@ -11,12 +11,26 @@ struct Range {
   std::int64_t end;
 };
 
+/// A job that has sums to take.
+struct Surveyed {
+  const core::Job& job;
+  const core::Survey& survey;
+  const Adafactor* adafactor;  ///< One of these is its rule.
+  const Prodigy* prodigy;
+  const std::int64_t* geometry;
+  double grad_factor;
+};
+
 /// The loops, as built for one instruction set. Each call does one chunk on the calling thread.
 struct Loops {
   void (*step)(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
                Range blocks);
-  /// Copies state[0] to state[1].
-  void (*recode)(const core::Job& job, const std::int64_t* geometry, Range blocks);
+  /// Copies state[0] to state[1]. An 8-bit target takes the fine noise, and the first state's.
+  void (*recode)(const core::Job& job, const core::Constants& constants, const std::int64_t* geometry,
+                 Range blocks);
+  /// The items are bands, lines, matrices, elements or samples, by phase. The last two phases leave their
+  /// sums in `pair`.
+  void (*survey)(core::Phase phase, const Surveyed& surveyed, Range items, double* pair);
   double (*sum_squares)(const core::Operand& operand, const std::int64_t* geometry, Range elements);
   /// operands[0] = Σ coefficients[i]·operands[i + 1].
   void (*combine)(const core::Operand* operands, const double* coefficients, int inputs,

@@ -48,8 +48,10 @@ void pass(const Run& run, const core::Constants& constants) {
       stage(w[i], g[i], a[i], b[i], c[i]);
     }
     const Halves noise = noises.next();
-    first.store(at, vector, a, noise);
-    second.store(at, vector, b, noise);
+    if constexpr (!rules::Factored<R>) {
+      first.store(at, vector, a, noise);
+      second.store(at, vector, b, noise);
+    }
     third.store(at, vector, c, noise);
     weights.store(at, w, noise);
     if (samples > 0) [[unlikely]] {

@@ -26,18 +26,18 @@ THALWEG_INLINE void decode_block(const Operand& operand, const Tile& tile, float
 
 /// `values` is padded with zeros.
 template <class Codec>
-THALWEG_INLINE void encode_block(const Operand& operand, const Tile& tile, float* scale,
-                                 const double* values) {
+THALWEG_INLINE void encode_block(const Operand& operand, const Tile& tile, float* scale, const double* values,
+                                 const core::Constants& constants) {
   std::array<typename Codec::Code, block_size> codes;
-  const formats::Noise none = formats::Noise::none();
+  NoiseLanes noise(constants.fine_noise, tile.first);
   Held held;
   for (int v = 0; v < vectors_per_block; ++v) {
     held[v] = formats::round_for_block<Lanes>(to_floats(Plain<double, false>::load(values + v * width)),
-                                              Lanes::halves(none.offset));
+                                              noise.next());
   }
   Batch batch(block_size, block_size, 0);
   batch.next();
-  encode_batch<Codec>(batch, held, none, codes.data(), scale);
+  encode_batch<Codec>(batch, held, constants.code_noise[0].from(tile.first), codes.data(), scale);
   copy<Direction::out>(operand, tile, codes.data());
 }
 
@@ -59,16 +59,17 @@ THALWEG_INLINE void decode(const core::Job& job, const Tile& tile, std::int64_t 
   }
 }
 
-THALWEG_INLINE void encode(const core::Job& job, const Tile& tile, std::int64_t block, double* values) {
+THALWEG_INLINE void encode(const core::Job& job, const Tile& tile, std::int64_t block, double* values,
+                           const core::Constants& constants) {
   const Operand& to = job.state[1];
   switch (job.formats[1]) {
     case Format::signed8:
-      return encode_block<formats::SignedBlocks>(to, tile, job.scales[1] + block, values);
+      return encode_block<formats::SignedBlocks>(to, tile, job.scales[1] + block, values, constants);
     case Format::positive8:
       for (int i = 0; i < tile.count; ++i) {
         values[i] = ::fabs(values[i]);  // The codec would take the sign of −0 for a NaN's.
       }
-      return encode_block<formats::PositiveBlocks>(to, tile, job.scales[1] + block, values);
+      return encode_block<formats::PositiveBlocks>(to, tile, job.scales[1] + block, values, constants);
     case Format::remainder16:
       return write_as<std::int16_t>(to, tile, [=](int i) { return static_cast<std::int16_t>(values[i]); });
     case Format::remainder8:  // It stops short of half the weight's last place, which is the next weight's.
@@ -80,7 +81,8 @@ THALWEG_INLINE void encode(const core::Job& job, const Tile& tile, std::int64_t 
   }
 }
 
-inline void recode(const core::Job& job, const std::int64_t* geometry, Range blocks) {
+inline void recode(const core::Job& job, const core::Constants& constants, const std::int64_t* geometry,
+                   Range blocks) {
   for (std::int64_t block = blocks.begin; block < blocks.end; ++block) {
     const auto [first, column] = core::place_of(job.blocks, block);
     const Tile tile{
@@ -88,7 +90,7 @@ inline void recode(const core::Job& job, const std::int64_t* geometry, Range blo
         static_cast<int>(formats::smaller<std::int64_t>(block_size, job.blocks.row_length - column))};
     std::array<double, block_size> values{};
     decode(job, tile, block, values.data());
-    encode(job, tile, block, values.data());
+    encode(job, tile, block, values.data(), constants);
   }
 }
 

@@ -21,7 +21,7 @@ class Runner {
     add(job.grad, run_.grad, false, run_.wide_grad ? working_dtype(job.weight.dtype) : job.grad.dtype);
     add(job.remainder, run_.remainder, stepped);
     for (std::size_t s = 0; s < max_states; ++s) {
-      add(job.state[s], run_.state[s], true);
+      add(job.state[s], run_.state[s], !job.factored || s >= 2);
       blocked_ = blocked_ || job.scales[s] != nullptr;
     }
   }

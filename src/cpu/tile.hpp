@@ -60,9 +60,13 @@ THALWEG_INLINE void for_each_offset(const Operand& operand, const Tile& tile, co
   const std::int64_t stride = pairs[1];
   for (std::int64_t i = 0; i < tile.count;) {
     const std::int64_t run = formats::smaller(tile.count - i, pairs[0] - index[0]);
-    for (std::int64_t k = 0; k < run; ++k) {
-      visit(i + k, offset + k * stride);
-    }
+    const auto visit_run = [=](std::int64_t by) THALWEG_INLINE_LAMBDA {
+      THALWEG_INDEPENDENT_ITERATIONS
+      for (std::int64_t k = 0; k < run; ++k) {
+        visit(i + k, offset + k * by);
+      }
+    };
+    stride == 0 ? visit_run(0) : stride == 1 ? visit_run(1) : visit_run(stride);  // Two of them vectorise.
     i += run;
     offset -= index[0] * stride;
     index[0] = 0;

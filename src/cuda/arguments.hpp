@@ -3,6 +3,7 @@
 // What the host and the kernels in device/ agree on: the shape of a launch, and each kernel's arguments.
 
 #include "kernels/decide.hpp"
+#include "kernels/survey.hpp"
 
 namespace thalweg::cuda {
 
@@ -29,6 +30,7 @@ struct Variant {
   std::uint8_t taps = 0;    ///< Of the operands that are channels-last filters.
   std::uint8_t turned = 0;  ///< Which those are.
   bool strided = false;     ///< Any operand may have any strides.
+  bool by_row = false;      ///< Its first two states are the factors of one matrix, whose rows are the job's.
 
   bool operator==(const Variant&) const = default;
 };
@@ -62,17 +64,70 @@ struct PassArguments {
 
 /// A `Group` as plain data.
 struct Options {
-  alignas(8) std::array<unsigned char, 64> rule;
   ScalarView lr;
   std::array<ScalarView, 2> betas;
+  alignas(8) std::array<unsigned char, 112> rule;
+};
+
+/// One for each job. To shorten the upload, each ends where the largest rule in use does.
+struct OptionsTable {
+  const std::int64_t* words;
+  std::int64_t stride;
+
+  THALWEG_INLINE const Options& operator[](std::int64_t job) const {
+    return *reinterpret_cast<const Options*>(words + job * stride);
+  }
 };
 
 struct PrologueArguments {
   const core::Job* jobs;
-  const Options* options;      ///< One for each job.
-  core::Constants* constants;  ///< Likewise.
+  OptionsTable options;
+  core::Constants* constants;  ///< One for each job.
   std::int64_t count;
   const core::Verdict* verdict;  ///< May be null.
+};
+
+struct AdvanceArguments {
+  Options options;
+  double* scalars;
+  const double* sums;
+  const core::Verdict* verdict;
+};
+
+struct SurveyArguments {
+  JobList list;
+  const core::Survey* surveys;
+  OptionsTable options;
+  const std::int64_t* geometry;
+  const core::Verdict* verdict;  ///< May be null.
+  double* partials;              ///< A pair for each chunk.
+};
+
+/// In the phase `lines`, a warp sums each row of at least this length, and otherwise a thread does.
+inline constexpr int long_row = 32;
+/// In the phase `factors`, a thread block takes each matrix with this many lines, and otherwise a thread
+/// does.
+inline constexpr int many_lines = 64;
+
+/// The first chunks of the phase `lines`. In the rest, each thread sums one band of one column.
+THALWEG_INLINE std::int64_t row_chunks(const core::Survey& survey) {
+  const int rows = survey.columns.count >= long_row ? threads_per_block / warp_size : threads_per_block;
+  return survey.is_vector ? 0 : core::divide_up(survey.matrices.count * survey.rows.count, rows);
+}
+
+struct PairsArguments {
+  const double* pairs;
+  std::int64_t count;
+  double* out;
+};
+
+/// Between a job's weight and its first state.
+struct ConvertArguments {
+  core::Job job;
+  Layout layout;
+  const double* step;  ///< These three are for encoding, and are as in `Rounding`.
+  const double* skip;
+  int state;
 };
 
 struct alignas(16) Piece {

@@ -15,9 +15,25 @@ using core::Job;
 static_assert(GramArguments::columns == gram_columns);
 
 Options options_of(const Group& group) {
-  Options options{{}, group.lr, group.betas};
+  Options options{group.lr, group.betas, {}};
   std::visit([&](const auto& rule) { std::memcpy(&options.rule, &rule, sizeof rule); }, group.rule);
   return options;
+}
+
+std::int64_t chunks_in(core::Phase phase, const Job& job, const core::Survey& survey) {
+  switch (phase) {
+    case core::Phase::lines:
+      return row_chunks(survey) +
+             divide_up(survey.matrices.count * survey.band_count() * survey.columns.count, threads_per_block);
+    case core::Phase::gather:
+      return divide_up(survey.lines_to_gather(), threads_per_block);
+    case core::Phase::factors:
+      return divide_up(survey.matrices.whole,
+                       survey.rows.whole + survey.columns.whole >= many_lines ? 1 : threads_per_block);
+    default:  // An empty shard has totals too.
+      return std::max<std::int64_t>(
+          divide_up(size_of(job), chunk_elements * std::max<std::int64_t>(survey.slice, 1)), 1);
+  }
 }
 
 class CudaBackend final : public core::Backend {
@@ -34,20 +50,23 @@ class CudaBackend final : public core::Backend {
             skipped_in_a_row_};
   }
 
+  double* room(Room which, std::size_t count) override {
+    return rooms_[static_cast<std::size_t>(which)].reserve<double>(launcher_, count);
+  }
+
   void load(const core::Batch& batch, std::span<const Group> groups) override {
     jobs_ = batch.jobs;
-    options_.clear();
+    load_options(groups);
     layouts_.clear();
     kernels_.clear();
     for (Job& job : jobs_) {
       const auto accumulators =
           std::span(batch.accumulators).subspan(job.first_accumulator, job.accumulators);
       kernels_.push_back(size_of(job) > 0
-                             ? launcher_.expect(choose_variant(job, accumulators, batch.geometry.data()))
+                             ? launcher_.expect(choose_variant(job, accumulators, batch.geometry.data(),
+                                                               batch.surveys.data()))
                              : no_kernel);
       layouts_.push_back(layout_of(job, batch.geometry.data()));
-      // Each job carries its own copy of its group, so the launches do not depend on the number of groups.
-      options_.push_back(job.rule != Job::no_rule ? options_of(groups[job.group]) : Options{});
     }
     launches_.clear();
     members_.clear();
@@ -55,6 +74,7 @@ class CudaBackend final : public core::Backend {
     norm_ = list(0, 0, jobs_.size(), [&](std::size_t j) {
       return jobs_[j].norm_part >= 0 ? divide_up(size_of(jobs_[j]), chunk_elements) : 0;
     });
+    plan_phases(batch.surveys);
     std::size_t first = 0;
     for (const std::size_t end : batch.wave_ends) {
       plan_wave(first, end);
@@ -63,12 +83,13 @@ class CudaBackend final : public core::Backend {
 
     table_.clear();
     sections_ = {table_.add<Job>(jobs_),
-                 table_.add<Options>(options_),
+                 table_.add<std::int64_t>(options_),
                  table_.add<Layout>(layouts_),
                  table_.add<std::int64_t>(batch.geometry),
                  table_.add<core::Accumulator>(batch.accumulators),
                  table_.add<std::int64_t>(members_),
-                 table_.add<std::int64_t>(starts_)};
+                 table_.add<std::int64_t>(starts_),
+                 table_.add<core::Survey>(batch.surveys)};
     // Reserved now, so that running out of memory stops the step before it writes anything.
     device_constants_ = constants_.reserve<core::Constants>(launcher_, jobs_.size());
     table_.upload(launcher_);
@@ -92,15 +113,38 @@ class CudaBackend final : public core::Backend {
     launcher_.launch(Common::decide, 1, DecideArguments{decision, out});
   }
 
+  void survey(core::Phase phase, const core::Verdict* verdict) override {
+    const Launch& launch = phases_[static_cast<std::size_t>(phase)];
+    if (launch.first == launch.end) {
+      return;
+    }
+    const SurveyArguments arguments{on_device(launch), table_[sections_.surveys],
+                                    options_from(0),   table_[sections_.geometry],
+                                    verdict,           device_pairs_};
+    launcher_.launch(launch.kernel, chunks_of(launch), arguments);
+    if (phase >= core::Phase::updates) {
+      launcher_.launch(Common::totals, static_cast<std::int64_t>(launch.end - launch.first), arguments);
+    }
+  }
+
+  void sum_pairs(const double* pairs, std::size_t count, double* out) override {
+    launcher_.launch(Common::sum_pairs, 1, PairsArguments{pairs, static_cast<std::int64_t>(count), out});
+  }
+
+  void advance(const Group& group, double* scalars, const double* sums,
+               const core::Verdict* verdict) override {
+    launcher_.launch(launcher_.expect(Advance{static_cast<std::int32_t>(group.rule.index())}), 1,
+                     AdvanceArguments{options_of(group), scalars, sums, verdict});
+  }
+
   void step(const core::Verdict* verdict) override {
     const core::Tables tables{table_[sections_.geometry], table_[sections_.accumulators], verdict};
     for (const Launch& launch : launches_) {
       if (launch.is_prologue) {
         const auto count = static_cast<std::int64_t>(launch.end - launch.first);
-        launcher_.launch(
-            launch.kernel, divide_up(count, threads_per_block),
-            PrologueArguments{table_[sections_.jobs] + launch.first, table_[sections_.options] + launch.first,
-                              device_constants_ + launch.first, count, verdict});
+        launcher_.launch(launch.kernel, divide_up(count, threads_per_block),
+                         PrologueArguments{table_[sections_.jobs] + launch.first, options_from(launch.first),
+                                           device_constants_ + launch.first, count, verdict});
       } else {
         launcher_.launch(
             launch.kernel, chunks_of(launch),
@@ -130,6 +174,13 @@ class CudaBackend final : public core::Backend {
     launcher_.launch(adder, entries, SumArguments{partials, chunks, sums, true});
   }
 
+  void convert(const Job& job, const Rounding* rounding) override {
+    const Rounding given = rounding != nullptr ? *rounding : Rounding{};
+    launcher_.launch(launcher_.expect(Conversion{job.weight.dtype, job.formats[0], rounding != nullptr}),
+                     divide_up(block_count(job), chunk_blocks),
+                     ConvertArguments{job, layout_of(job, nullptr), given.step, given.skip, given.state});
+  }
+
  private:
   static constexpr auto no_kernel = static_cast<std::size_t>(-1);
 
@@ -152,6 +203,43 @@ class CudaBackend final : public core::Backend {
       }
     }
     return {kernel, before, members_.size()};
+  }
+
+  /// Each job carries its own copy of its group, so the launches do not depend on the number of groups.
+  void load_options(std::span<const Group> groups) {
+    std::size_t bytes = 0;
+    for (const Group& group : groups) {
+      bytes = std::max(bytes, std::visit([](const auto& rule) { return sizeof rule; }, group.rule));
+    }
+    bytes += offsetof(Options, rule);
+    options_stride_ = bytes / sizeof(std::int64_t);
+    options_.assign(jobs_.size() * options_stride_, 0);
+    for (std::size_t j = 0; j < jobs_.size(); ++j) {
+      if (jobs_[j].rule != Job::no_rule) {
+        const Options options = options_of(groups[jobs_[j].group]);
+        std::memcpy(&options_[j * options_stride_], &options, bytes);
+      }
+    }
+  }
+
+  [[nodiscard]] OptionsTable options_from(std::size_t job) const {
+    return {table_[sections_.options] + job * options_stride_, static_cast<std::int64_t>(options_stride_)};
+  }
+
+  void plan_phases(std::span<const core::Survey> surveys) {
+    phases_ = {};
+    for (std::size_t p = 0; p < phases_.size() && !surveys.empty(); ++p) {
+      const auto phase = static_cast<core::Phase>(p);
+      Launch& launch = phases_[p] = list(no_kernel, 0, jobs_.size(), [&](std::size_t j) {
+        return takes(jobs_[j], phase) ? chunks_in(phase, jobs_[j], surveys[jobs_[j].survey]) : 0;
+      });
+      if (launch.first != launch.end) {
+        launch.kernel = launcher_.expect(phase);
+        launcher_.expect(Common::totals);
+        device_pairs_ =
+            pairs_.reserve<double>(launcher_, phase >= core::Phase::updates ? 2 * chunks_of(launch) : 0);
+      }
+    }
   }
 
   /// A prologue for each rule, and then a pass for each variant. Counts advance in a launch of their own,
@@ -199,26 +287,31 @@ class CudaBackend final : public core::Backend {
 
   Launcher launcher_;
   Table table_;
-  Arena constants_, partials_, verdict_, numbers_;
+  Arena constants_, partials_, verdict_, numbers_, pairs_;
+  std::array<Arena, 2> rooms_;
   std::int64_t* skipped_in_a_row_ = nullptr;
 
   std::vector<Job> jobs_;
-  std::vector<Options> options_;      ///< For each job.
-  std::vector<Layout> layouts_;       ///< Likewise.
+  std::vector<std::int64_t> options_;  ///< An `OptionsTable`.
+  std::size_t options_stride_ = 0;
+  std::vector<Layout> layouts_;       ///< For each job.
   std::vector<std::size_t> kernels_;  ///< Likewise.
   std::vector<std::int64_t> members_;
   std::vector<std::int64_t> starts_;  ///< Each member's first chunk, and then the end of the last.
   Launch norm_;
+  std::array<Launch, static_cast<std::size_t>(core::Phase::distances) + 1> phases_;
   std::vector<Launch> launches_;
   struct Sections {
     Table::Section<Job> jobs;
-    Table::Section<Options> options;
+    Table::Section<std::int64_t> options;
     Table::Section<Layout> layouts;
     Table::Section<std::int64_t> geometry;
     Table::Section<core::Accumulator> accumulators;
     Table::Section<std::int64_t> members, starts;
+    Table::Section<core::Survey> surveys;
   } sections_;
   core::Constants* device_constants_ = nullptr;
+  double* device_pairs_ = nullptr;
 };
 
 }  // namespace

@@ -34,6 +34,10 @@ Source source(Common common) {
       return kernel<SquaresArguments>("squares", "sums", "squares", "SquaresArguments", 4);
     case Common::sum:
       return kernel<SumArguments>("sum", "sums", "sum", "SumArguments");
+    case Common::sum_pairs:
+      return kernel<PairsArguments>("sum_pairs", "survey", "sum_pairs", "PairsArguments");
+    case Common::totals:
+      return kernel<SurveyArguments>("totals", "survey", "totals", "SurveyArguments");
     case Common::combine:
       return kernel<CombineArguments>("combine", "sums", "combine", "CombineArguments");
     default:
@@ -52,6 +56,31 @@ Source source(Prologue prologue) {
   return made;
 }
 
+Source source(core::Phase phase) {
+  constexpr std::array names{"lines", "gather", "factors", "updates", "distances"};
+  const char* name = names.at(static_cast<std::size_t>(phase));
+  Source made = kernel<SurveyArguments>(message("survey_", name), "survey",
+                                        message("survey<core::Phase::", name, ">"), "SurveyArguments");
+  made.flushes = true;
+  return made;
+}
+
+Source source(Advance advance) {
+  return kernel<AdvanceArguments>(message("advance_", advance.rule), "prologue",
+                                  message("advance<", advance.rule, ">"), "AdvanceArguments");
+}
+
+Source source(Conversion conversion) {
+  const char* plain = thalweg::name_of(conversion.plain);
+  const char* format = traits_of(conversion.format).name;
+  Source made = kernel<ConvertArguments>(
+      message(conversion.encodes ? "encode_" : "decode_", plain, "_", format), "convert",
+      message("convert<DType::", plain, ", Format::", format, ", ", conversion.encodes, ">"),
+      "ConvertArguments");
+  made.flushes = true;
+  return made;
+}
+
 /// What a profiler shows.
 std::string name_of(const Variant& variant) {
   std::string name = "average";
@@ -63,7 +92,7 @@ std::string name_of(const Variant& variant) {
   for (const Format format : {variant.remainder, variant.states[0], variant.states[1], variant.states[2]}) {
     name += format != Format::none ? message("_", traits_of(format).name) : "";
   }
-  return message(name, variant.averages ? "_averaged" : "",
+  return message(name, variant.averages ? "_averaged" : "", variant.by_row ? "_by_row" : "",
                  variant.taps != 0 ? message("_taps", int{variant.taps}) : "",
                  variant.strided       ? "_strided"
                  : variant.packet == 1 ? "_unaligned"
@@ -72,12 +101,12 @@ std::string name_of(const Variant& variant) {
 
 Source source(const Variant& variant) {
   const auto format = [](Format f) { return message("Format::", traits_of(f).name); };
-  const std::string function =
-      message("pass<Variant{", variant.rule, ", DType::", thalweg::name_of(variant.weight),
-              ", DType::", thalweg::name_of(variant.grad), ", ", format(variant.remainder), ", {",
-              format(variant.states[0]), ", ", format(variant.states[1]), ", ", format(variant.states[2]),
-              "}, ", variant.averages, ", ", int{variant.width}, ", ", int{variant.packet}, ", ",
-              int{variant.taps}, ", ", int{variant.turned}, ", ", variant.strided, "}>");
+  const std::string function = message(
+      "pass<Variant{", variant.rule, ", DType::", thalweg::name_of(variant.weight),
+      ", DType::", thalweg::name_of(variant.grad), ", ", format(variant.remainder), ", {",
+      format(variant.states[0]), ", ", format(variant.states[1]), ", ", format(variant.states[2]), "}, ",
+      variant.averages, ", ", int{variant.width}, ", ", int{variant.packet}, ", ", int{variant.taps}, ", ",
+      int{variant.turned}, ", ", variant.strided, ", ", variant.by_row, "}>");
   const bool light = variant.weight != DType::float64 && variant.packet > 1;
   Source made = kernel<PassArguments>(name_of(variant), "pass", function, "PassArguments", light ? 4 : 2);
   made.flushes = true;

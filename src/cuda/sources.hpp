@@ -8,7 +8,17 @@
 namespace thalweg::cuda {
 
 /// The kernels that all rules and formats share.
-enum class Common : std::uint8_t { small_upload, large_upload, decide, squares, sum, combine, gram };
+enum class Common : std::uint8_t {
+  small_upload,
+  large_upload,
+  decide,
+  squares,
+  sum,
+  sum_pairs,
+  totals,
+  combine,
+  gram
+};
 
 /// A rule's prologue, by its index in `Rule`.
 struct Prologue {
@@ -17,8 +27,23 @@ struct Prologue {
   bool operator==(const Prologue&) const = default;
 };
 
+/// The kernel that advances a rule's scalars.
+struct Advance {
+  std::int32_t rule;
+
+  bool operator==(const Advance&) const = default;
+};
+
+struct Conversion {
+  DType plain;
+  Format format;
+  bool encodes;
+
+  bool operator==(const Conversion&) const = default;
+};
+
 /// Any kernel.
-using Recipe = std::variant<Common, Prologue, Variant>;
+using Recipe = std::variant<Common, Prologue, Variant, core::Phase, Advance, Conversion>;
 
 [[nodiscard]] Source source_of(const Recipe& recipe);
 

@@ -33,10 +33,29 @@ void for_each_operand(const core::Job& job, std::span<const core::Accumulator> a
   }
 }
 
+/// If the job is one flat matrix, its factors can be read with no strides.
+bool take_by_row(core::Job& job, std::span<const core::Accumulator> accumulators, const core::Survey& survey,
+                 bool blocked) {
+  bool flat = true;
+  for_each_operand(job, accumulators, [&](int part, const Operand& operand) {
+    const bool is_factor = part == Variant::first_state_part || part == Variant::first_state_part + 1;
+    flat = flat && (is_factor || operand.geometry == Operand::flat);
+  });
+  const std::int64_t length = survey.columns.count;
+  const bool keeps_blocks = !blocked || job.blocks.row_length == length ||
+                            (job.blocks.row_length % block_size == 0 && length % block_size == 0);
+  if (!flat || !keeps_blocks || survey.matrices.count != 1 || length < block_size / 2 || length >> 31 != 0) {
+    return false;
+  }
+  job.state[0].geometry = job.state[1].geometry = Operand::flat;
+  job.blocks = {survey.rows.count, length, core::divide_up(length, block_size)};
+  return true;
+}
+
 }  // namespace
 
 Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumulators,
-                       const std::int64_t* geometry) {
+                       const std::int64_t* geometry, const core::Survey* surveys) {
   const bool steps = job.rule != core::Job::no_rule;
   const bool blocked = std::ranges::any_of(job.formats, [](Format f) { return traits_of(f).blocked; });
   Variant variant{.rule = job.rule,
@@ -46,6 +65,7 @@ Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumu
                   .states = steps ? job.formats : decltype(job.formats){},
                   .averages = !accumulators.empty()};
   variant.width = steps && blocked && variant.weight != DType::float64 ? 8 : 4;
+  variant.by_row = steps && job.factored && take_by_row(job, accumulators, surveys[job.survey], blocked);
 
   const core::Filters filters = core::filters_of(job, geometry);
   int widest = 1;
@@ -68,8 +88,8 @@ Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumu
     const std::int64_t length = filters.taps * filters.channels;
     const bool keeps_blocks = !blocked || job.blocks.row_length == length ||
                               (job.blocks.row_length % block_size == 0 && length % block_size == 0);
-    variant.strided = variant.strided || (flat & turned) != 0 || !keeps_blocks || length < block_size / 2 ||
-                      (length | filters.stride) >> 31 != 0;
+    variant.strided = variant.strided || (flat & turned) != 0 || job.factored || !keeps_blocks ||
+                      length < block_size / 2 || (length | filters.stride) >> 31 != 0;
     if (variant.strided) {
       return variant;
     }

@@ -7,9 +7,10 @@
 namespace thalweg::cuda {
 
 /// Chooses the pass for a job, from its formats, its layout and the alignment of its addresses. For
-/// channels-last filters it also cuts the job into rows of one filter each, which changes no result.
+/// channels-last filters it also cuts the job into rows of one filter each, and for a factored matrix into
+/// its own rows. Neither changes a result.
 [[nodiscard]] Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumulators,
-                                     const std::int64_t* geometry);
+                                     const std::int64_t* geometry, const core::Survey* surveys);
 
 /// For a job that has been through `choose_variant`.
 [[nodiscard]] Layout layout_of(const core::Job& job, const std::int64_t* geometry);

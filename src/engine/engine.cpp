@@ -40,9 +40,10 @@ Engine::Impl::Site& Engine::Impl::site(Device device) {
 }
 
 /// Finds what a step of the plan needs.
-void Engine::Impl::survey() {
+void Engine::Impl::take_stock() {
   busy.clear();
   averages = norm_parts = 0;
+  has_sharded_sums = false;
   for (const Task& task : plan.tasks()) {
     if (!task.present) {
       continue;
@@ -53,6 +54,7 @@ void Engine::Impl::survey() {
     if (task.job.accumulators > 0) {
       averages = std::max<std::size_t>(averages, task.accumulators.back().average + 1);
     }
+    has_sharded_sums = has_sharded_sums || (task.job.survey != Job::no_survey && task.survey.mesh >= 0);
     norm_parts = std::max<std::size_t>(norm_parts, std::max(task.job.norm_part + 1, 0));
   }
 }
@@ -66,6 +68,7 @@ void Engine::Impl::check_step(std::span<const Group> groups, const Control& cont
     refuse("the step was not prepared for these groups: call prepare() first");
   }
   validate(control);
+  check_scalars(groups, control);
   if (averages > control.averages.size()) {
     refuse("the parameters have ", averages, " averages but the control has ", control.averages.size());
   }
@@ -114,16 +117,22 @@ void Engine::Impl::fill_batches(std::span<const std::size_t> indices, bool ends_
 void Engine::Impl::load(std::span<const Group> groups) {
   for (Site* site : busy) {
     site->backend->begin(execution);
+    place_surveys(*site, groups);
     site->backend->load(site->batch, groups);
   }
 }
 
 /// The GPUs get their work first, so that they run while the CPU does its own.
 void Engine::Impl::run() const {
+  if (step->only_decides) {
+    return;
+  }
   for (const bool cuda : {true, false}) {
     for (const Site* site : busy) {
       if (site->device.is_cuda() == cuda) {
-        site->backend->step(step->home != nullptr ? site->scratch.verdict : nullptr);
+        const core::Verdict* verdict = step->home != nullptr ? site->scratch.verdict : nullptr;
+        factor(*site, verdict);
+        site->backend->step(verdict);
       }
     }
   }
@@ -156,9 +165,9 @@ Engine::Impl::Site& Engine::Impl::decide(const Control& control) {
   Site& home = site(control.device);
   ++steps;
   home.backend->begin(execution);
-  home.scratch = home.backend->scratch(busy.size() + 1);
+  home.scratch = home.backend->scratch(2 * busy.size() + 2);
   for (Site* other : busy) {
-    other->scratch = other->backend->scratch(busy.size() + 1);
+    other->scratch = other->backend->scratch(2 * busy.size() + 2);
   }
 
   core::Decision decision;
@@ -176,6 +185,7 @@ Engine::Impl::Site& Engine::Impl::decide(const Control& control) {
   decision.grad_scale = control.grad_scale;
   decision.found_inf = control.found_inf;
   decision.report = control.report;
+  decision.outcome = control.outcome;
   decision.skipped_in_a_row = home.scratch.skipped_in_a_row;
   decision.average_count = static_cast<std::int32_t>(control.averages.size());
   std::copy(control.averages.begin(), control.averages.end(), decision.averages.begin());
@@ -203,6 +213,7 @@ std::optional<std::size_t> Engine::Impl::first_bad_gradient(const Step& ended) {
     Site& own = site(task.device);
     own.batch.clear();
     own.batch.add(task).norm_part = 0;
+    place_surveys(own, ended.groups);
     own.backend->load(own.batch, ended.groups);
     double sum = 0;
     own.backend->sum_squares(0, own.device.is_cuda() ? own.scratch.numbers : &sum);
@@ -232,7 +243,7 @@ void Engine::prepare(std::span<const Group> groups, std::span<const Parameter> p
   }
   if (impl.plan.update(groups, impl.forms, parameters) || !was_prepared) {
     impl.batches_hold_all = false;
-    impl.survey();
+    impl.take_stock();
     impl.everyone.resize(parameters.size());
     std::iota(impl.everyone.begin(), impl.everyone.end(), 0);
     impl.applied.resize(parameters.size());
@@ -250,11 +261,18 @@ void Engine::begin(std::span<const Group> groups, const Control& control, const 
     impl.batches_hold_all = true;
   }
   impl.execution = execution;
+  impl.exchange_sums = control.exchange_sums;
+  impl.place_scalars(control);
   impl.load(groups);
   const bool decides = needs_norm(control) || control.grad_scale.data != nullptr ||
-                       control.found_inf.data != nullptr || !control.averages.empty();
+                       control.found_inf.data != nullptr || !control.averages.empty() ||
+                       !control.scalars.empty() || control.outcome != nullptr;
   Impl::Site* home = decides ? &impl.decide(control) : nullptr;
-  impl.step = {groups, control.averages.size(), home, control.max_grad_norm.has_value()};
+  if (!control.scalars.empty() && control.outcome == nullptr) {
+    impl.advance_scalars(*home, groups, control);
+  }
+  impl.step = {groups, control.averages.size(), home, control.max_grad_norm.has_value(),
+               control.outcome != nullptr};
 }
 
 /// Throws unless a step has begun, and the parameters, which may have been prepared since, still suit it.

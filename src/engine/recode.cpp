@@ -1,4 +1,5 @@
 #include "cpu/backend.hpp"
+#include "engine/impl.hpp"
 #include "plan/message.hpp"
 #include "plan/order.hpp"
 
@@ -7,7 +8,46 @@ namespace {
 
 bool is_remainder(Format format) { return format == Format::remainder16 || format == Format::remainder8; }
 
+core::Job conversion(const Encoded& state, const TensorView& plain, bool encodes) {
+  using core::Access;
+  if (!traits_of(state.format).blocked || (plain.dtype != DType::float32 && plain.dtype != DType::float64)) {
+    refuse("cannot convert between ", traits_of(state.format).name, " and ", plain.dtype);
+  }
+  const Access to_state = encodes ? Access::write : Access::read;
+  const DType dtype = traits_of(state.format).dtype;
+  core::Job job;
+  job.blocks = blocks_of(state.values);
+  job.formats[0] = state.format;
+  job.weight = {core::packed(plain, "plain state", plain.dtype, plain.size, plain.device,
+                             encodes ? Access::read : Access::write),
+                core::Operand::flat, plain.dtype};
+  job.state[0] = {core::packed(state.values, "8-bit state", dtype, plain.size, plain.device, to_state),
+                  core::Operand::flat, dtype};
+  job.scales[0] = static_cast<float*>(core::packed(state.scales, "scales of 8-bit state", DType::float32,
+                                                   block_count(job), plain.device, to_state));
+  return job;
+}
+
 }  // namespace
+
+void Engine::decode(const Encoded& state, const TensorView& plain, const Execution& execution) {
+  core::Backend& backend = *impl_->site(plain.device).backend;
+  backend.begin(execution);
+  backend.convert(conversion(state, plain, false), nullptr);
+}
+
+void Engine::encode(const TensorView& plain, const Encoded& state, const Rounding& rounding,
+                    const Execution& execution) {
+  if (rounding.step == nullptr || rounding.state < 0 || rounding.state >= formats::fine_stream) {
+    refuse("a rounding needs a step, and a state from 0 to ", formats::fine_stream - 1);
+  }
+  core::Job job = conversion(state, plain, true);
+  job.id = rounding.id;
+  job.first_element = static_cast<std::uint32_t>(rounding.first_element);
+  core::Backend& backend = *impl_->site(plain.device).backend;
+  backend.begin(execution);
+  backend.convert(job, &rounding);
+}
 
 void recode(const Encoded& from, const Encoded& to) {
   using core::Access;

@@ -32,6 +32,7 @@ struct Decision {
   ScalarView grad_scale;
   ScalarView found_inf;
   double* report = nullptr;
+  double* outcome = nullptr;
   std::int64_t* skipped_in_a_row = nullptr;  ///< Counted only with clipping.
   std::array<Sampling, max_averages> averages;
 };
@@ -71,6 +72,10 @@ THALWEG_INLINE void decide(const Decision& decision, Verdict& verdict) {
   }
   if (verdict.skip && decision.report != nullptr) {
     decision.report[0] += 1;
+  }
+  if (decision.outcome != nullptr) {
+    decision.outcome[0] = verdict.grad_factor;
+    decision.outcome[1] = verdict.skip ? 1 : 0;
   }
   for (std::int32_t i = 0; i < decision.average_count; ++i) {
     verdict.sample_weight[i] = verdict.skip ? 0 : sample(decision.averages[i]);

@@ -67,6 +67,7 @@ struct Accumulator {
 /// One parameter's share of a step. It is a run of blocks; without 8-bit state they all lie in one row.
 struct Job {
   static constexpr std::int32_t no_rule = -1;
+  static constexpr std::int32_t no_survey = -1;
 
   Operand weight;
   Operand grad;
@@ -75,6 +76,7 @@ struct Job {
   std::array<float*, max_states> scales{};
   double* step = nullptr;  ///< Null if nothing depends on the count.
   double* product = nullptr;
+  const double* given = nullptr;  ///< See `rules::Counters`.
   Blocks blocks;
   std::int32_t rule = no_rule;  ///< Its index in `Rule`. With none, the job only averages.
   std::int32_t form = 0;        ///< See `form_of`.
@@ -82,12 +84,14 @@ struct Job {
   std::int32_t first_accumulator = 0;
   std::int32_t accumulators = 0;
   std::int32_t norm_part = -1;
+  std::int32_t survey = no_survey;  ///< Its index in the table of those.
   std::uint32_t id = 0;
   std::uint32_t first_element = 0;  ///< Only its low bits seed the noise.
   std::array<Format, max_states> formats{};
   Format remainder_format = Format::none;
   bool quantized = false;
   bool stochastic = false;  ///< Whether any of its formats is.
+  bool factored = false;    ///< Its first two states are factors.
 };
 
 THALWEG_INLINE std::int64_t size_of(const Job& job) { return job.blocks.rows * job.blocks.row_length; }

@@ -87,12 +87,16 @@ THALWEG_INLINE void write_stage(const R& rule, rules::Counters& counters, double
   if constexpr (requires { rule.decoupled_weight_decay; }) {
     decoupled = rule.decoupled_weight_decay;
   }
+  double rate = rule.lr;
+  if constexpr (requires { rule.rate_of_decay(counters); }) {
+    rate = rule.rate_of_decay(counters);
+  }
   const bool shrinks = grad_factor < Stage<R, T>::shrink;
   const double factor = shrinks ? grad_factor / Stage<R, T>::shrink : grad_factor;
   const T coupled_decay = T(decoupled ? 0 : rule.weight_decay);
   const Stage<R, T> stage{T(rule.maximize ? -factor : factor),
                           coupled_decay,
-                          T(decoupled ? 1 - rule.lr * rule.weight_decay : 1),
+                          T(decoupled ? 1 - rate * rule.weight_decay : 1),
                           shrinks,
                           coupled_decay != 0,
                           rule.template at<T>(counters)};
@@ -102,7 +106,7 @@ THALWEG_INLINE void write_stage(const R& rule, rules::Counters& counters, double
 
 /// A job's counters as its rule gets them on the coming step.
 THALWEG_INLINE rules::Counters next_counters(const Job& job) {
-  return {job.step != nullptr ? *job.step + 1 : 1, job.product != nullptr ? *job.product : 1};
+  return {job.step != nullptr ? *job.step + 1 : 1, job.product != nullptr ? *job.product : 1, job.given};
 }
 
 /// Works out a job's coefficients, which may advance `counters.product`.
@@ -116,15 +120,20 @@ THALWEG_INLINE void write_stage(const R& rule, const Job& job, rules::Counters& 
   }
 }
 
+/// Draws a job's noise for a step. Its state i takes the stream `first_stream` + i.
+THALWEG_INLINE void draw_noise(const Job& job, double count, int first_stream, Constants& out) {
+  const auto step = static_cast<std::uint64_t>(formats::larger(count, 0.0));
+  static_assert(max_states <= formats::fine_stream);
+  out.fine_noise = formats::Noise::draw(step, job.id, formats::fine_stream).from(job.first_element);
+  for (int s = 0; s < static_cast<int>(max_states); ++s) {
+    out.code_noise[s] = formats::Noise::draw(step, job.id, first_stream + s).from(job.first_element);
+  }
+}
+
 /// Stores a job's counters, and draws the step's noise.
 THALWEG_INLINE void advance(const Job& job, rules::Counters counters, Constants& out) {
   if (job.stochastic) {
-    const auto step = static_cast<std::uint64_t>(formats::larger(counters.step, 0.0));
-    static_assert(max_states <= formats::fine_stream);
-    out.fine_noise = formats::Noise::draw(step, job.id, formats::fine_stream).from(job.first_element);
-    for (int s = 0; s < static_cast<int>(max_states); ++s) {
-      out.code_noise[s] = formats::Noise::draw(step, job.id, s).from(job.first_element);
-    }
+    draw_noise(job, counters.step, 0, out);
   }
   if (job.step != nullptr) {
     *job.step = counters.step;

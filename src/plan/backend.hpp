@@ -35,17 +35,30 @@ class Backend {
   };
   virtual Scratch scratch(std::size_t count) = 0;
 
-  /// Makes a batch the subject of `sum_squares` and `step`. Both arguments must outlive those calls.
+  /// Two more pieces of memory, each of which lasts until more of it is asked for.
+  enum class Room : std::uint8_t { scalars, surveys };
+  virtual double* room(Room which, std::size_t count) = 0;
+
+  /// Makes a batch the subject of `sum_squares`, `survey` and `step`. Both arguments must outlive those
+  /// calls.
   virtual void load(const Batch& batch, std::span<const Group> groups) = 0;
   /// Sums the squared gradients of the jobs in one part of the norm.
   virtual void sum_squares(std::int32_t norm_part, double* out) = 0;
   virtual void sum(const double* numbers, std::size_t count, double* out) = 0;
   virtual void decide(const Decision& decision, Verdict* out) = 0;
+  /// Runs a phase for the jobs that take it, unless the step is skipped.
+  virtual void survey(Phase phase, const Verdict* verdict) = 0;
+  /// Adds up pairs of numbers, into one pair.
+  virtual void sum_pairs(const double* pairs, std::size_t count, double* out) = 0;
+  /// Advances a group's scalars, unless the step is skipped.
+  virtual void advance(const Group& group, double* scalars, const double* sums, const Verdict* verdict) = 0;
   /// With a null verdict the step is taken on unscaled gradients.
   virtual void step(const Verdict* verdict) = 0;
 
   virtual void combine(const Bundle& bundle, std::span<const double> coefficients) = 0;
   virtual void gram(const Bundle& bundle, double* sums) = 0;
+  /// Between a job's weight and its first state, which are flat. It encodes if it is given a rounding.
+  virtual void convert(const Job& job, const Rounding* rounding) = 0;
 };
 
 [[nodiscard]] std::unique_ptr<Backend> make_cpu_backend();

@@ -9,17 +9,6 @@
 namespace thalweg::core {
 namespace {
 
-bool is_row_major(const TensorView& view) {
-  std::int64_t expected = 1;
-  for (std::size_t d = view.strides.size(); d-- > 0;) {
-    if (view.shape[d] != 1 && view.strides[d] != expected) {
-      return false;
-    }
-    expected *= view.shape[d];
-  }
-  return true;
-}
-
 void check_sound(const TensorView& view, const char* name) {
   if (view.shape.size() > TensorView::max_rank) {
     refuse("the ", name, " has ", view.shape.size(), " dimensions; the limit is ", TensorView::max_rank);
@@ -58,6 +47,17 @@ bool elements_are_distinct(const std::int64_t* geometry) {
 }
 
 }  // namespace
+
+bool is_row_major(const TensorView& view) {
+  std::int64_t expected = 1;
+  for (std::size_t d = view.strides.size(); d-- > 0;) {
+    if (view.size != 0 && view.shape[d] != 1 && view.strides[d] != expected) {
+      return false;
+    }
+    expected *= view.shape[d];
+  }
+  return true;
+}
 
 std::string shape_text(const TensorView& view) {
   if (view.shape.empty()) {

@@ -27,6 +27,8 @@ struct Extent {
 [[nodiscard]] bool partly_overlap(const Operand& a, const Operand& b, const std::int64_t* table,
                                   std::int64_t size);
 
+[[nodiscard]] bool is_row_major(const TensorView& view);
+
 [[nodiscard]] std::string shape_text(const TensorView& view);
 
 void check_floating(const TensorView& view, const char* name);

@@ -26,6 +26,11 @@ void Overlaps::list_uses(const Task& task, std::uint32_t index) {
     use(job.state[i], size, true);
     use({job.scales[i]}, block_count(job), true);
   }
+  const Survey& survey = task.survey;
+  const std::int64_t samples = survey.slice > 0 ? divide_up(size, survey.slice) : 0;
+  const DType working = working_dtype(job.weight.dtype);
+  use({survey.summaries[0], Operand::flat, working}, job.factored ? survey.all_rows() : samples, true);
+  use({survey.summaries[1], Operand::flat, working}, job.factored ? survey.all_columns() : samples, true);
   use({job.step, Operand::flat, DType::float64}, 1, true);
   use({job.product, Operand::flat, DType::float64}, 1, true);
   for (const Accumulator& accumulator : task.accumulators) {
@@ -86,6 +91,10 @@ void Overlaps::find(std::span<Task> tasks) {
   for (Task& task : tasks) {
     if (task.entangled && task.is_stepped()) {
       task.repeated = !seen.emplace(task.job.weight.data, task.job.grad.data, task.job.step).second;
+      if (task.repeated && task.job.survey != Job::no_survey) {
+        throw ParameterError(&task - tasks.data(),
+                             "it is listed twice, which its rule's sums cannot allow for");
+      }
     }
   }
 }

@@ -59,12 +59,17 @@ class Recorder {
   std::int64_t difference_ = 0;
 };
 
-bool record(const Parameter& parameter, int form, std::vector<std::int64_t>& numbers) {
+bool record(const Parameter& parameter, int form, std::int64_t slice, std::vector<std::int64_t>& numbers) {
   Recorder recorder(numbers);
-  recorder.add({parameter.group, form,
+  recorder.add({parameter.group, form, slice, parameter.shard.mesh, std::ssize(parameter.shard.whole),
                 static_cast<int>(parameter.quantized) + 2 * static_cast<int>(parameter.master_weights),
                 parameter.id, parameter.first_element, parameter.norm_part, std::ssize(parameter.slots),
                 std::ssize(parameter.averages)});
+  for (const auto& numbers_of_shard : {parameter.shard.whole, parameter.shard.offsets}) {
+    for (const std::int64_t number : numbers_of_shard) {
+      recorder.add({number});
+    }
+  }
   recorder.add(parameter.weight);
   recorder.add(parameter.grad, false);
   for (const auto& views : {parameter.slots, parameter.averages}) {
@@ -88,6 +93,7 @@ void Batch::clear() {
   jobs.clear();
   accumulators.clear();
   geometry.clear();
+  surveys.clear();
   wave_ends.clear();
 }
 
@@ -98,6 +104,10 @@ Job& Batch::add(const Task& task) {
   Job& job = jobs.emplace_back(task.job);
   job.first_accumulator = static_cast<std::int32_t>(accumulators.size());
   job.norm_part = task.repeated ? -1 : job.norm_part;
+  if (job.survey != Job::no_survey) {
+    job.survey = static_cast<std::int32_t>(surveys.size());
+    surveys.push_back(task.survey);
+  }
   for (const Accumulator& accumulator : task.accumulators) {
     rebase(accumulators.emplace_back(accumulator).operand);
   }
@@ -126,7 +136,7 @@ Plan::Change Plan::update(std::size_t index, const Parameter& parameter, const G
     check_live_option(group->betas[0], "betas[0]", parameter.weight.device);
     check_live_option(group->betas[1], "betas[1]", parameter.weight.device);
   }
-  if (record(parameter, form, sources_[index])) {
+  if (record(parameter, form, group != nullptr ? slice_of(group->rule) : 0, sources_[index])) {
     task.plan(parameter, group);
     return Change::planned;
   }

@@ -13,6 +13,7 @@ struct Batch {
   std::vector<Job> jobs;
   std::vector<Accumulator> accumulators;
   std::vector<std::int64_t> geometry;
+  std::vector<Survey> surveys;
   /// Jobs run in waves, one after another, and these are the waves' ends. Jobs of one wave share no
   /// memory that any of them writes. Only parameters that overlap cause a second wave.
   std::vector<std::size_t> wave_ends;

@@ -15,7 +15,7 @@ struct CheckRanges {
   void operator()(const char* name, double value, rules::Range range, const char* suffix = "") const {
     if (!range.contains(value)) {
       refuse(rule, ": ", name, suffix, " is ", value, "; it must be ",
-             range.low == rules::finite.low ? "finite"
+             range.low == rules::finite.low ? (range.high == 0 ? "0 or less" : "finite")
              : range.high == rules::finite.high
                  ? message("in [", range.low, ", inf)")
                  : message("in [", range.low, ", ", range.high, range.includes_high ? "]" : ")"));
@@ -29,6 +29,11 @@ struct CheckRanges {
     if (value) {
       (*this)(name, *value, range);
     }
+  }
+  void operator()(const char* name, const std::optional<double>& first, double second,
+                  rules::Range range) const {
+    (*this)(name, first.value_or(range.low), range, "[0]");
+    (*this)(name, second, range, "[1]");
   }
   void operator()(const char* /*name*/, bool /*flag*/) const {}
   template <class Enum, std::size_t N>
@@ -73,6 +78,22 @@ std::array<rules::State, max_states> state_of(const Rule& rule) {
         std::array<rules::State, max_states> padded{};
         std::copy(own.begin(), own.end(), padded.begin());
         return padded;
+      },
+      rule);
+}
+
+std::int64_t slice_of(const Rule& rule) {
+  const Prodigy* prodigy = std::get_if<Prodigy>(&rule);
+  return prodigy != nullptr ? static_cast<std::int64_t>(prodigy->slice_p) : 0;
+}
+
+std::span<const char* const> scalars_of(const Rule& rule) {
+  return std::visit(
+      []<class R>(const R&) -> std::span<const char* const> {
+        if constexpr (rules::KeepsScalars<R>) {
+          return R::scalar_names;
+        }
+        return {};
       },
       rule);
 }

@@ -24,9 +24,23 @@ bool worth_quantizing(const TensorView& weight) {
   return weight.size >= 4096 && weight.size / 64 >= weight.shape[0];
 }
 
-std::int64_t Slot::size_beside(const TensorView& weight) const {
-  const Blocks blocks = blocks_of(weight);
-  return extent == Extent::element ? weight.size : extent == Extent::block ? blocks.rows * blocks.per_row : 1;
+std::int64_t Slot::size_beside(const TensorView& weight, std::span<const std::int64_t> whole) const {
+  if (extent == Extent::element || extent == Extent::tensor) {
+    return extent == Extent::element ? weight.size : 1;
+  }
+  if (extent == Extent::block) {
+    const Blocks blocks = blocks_of(weight);
+    return blocks.rows * blocks.per_row;
+  }
+  if (extent == Extent::sample) {
+    return core::divide_up(weight.size, slice);
+  }
+  const auto shape = whole.empty() ? weight.shape : whole;
+  std::int64_t size = shape.empty() ? weight.size : 1;
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    size *= d + (extent == Extent::row ? 1 : 2) == shape.size() ? 1 : shape[d];
+  }
+  return size;
 }
 
 std::vector<Slot> slots_of(const Rule& rule, Storage storage) {
@@ -45,6 +59,9 @@ std::vector<Slot> slots_of(const Rule& rule, Storage storage) {
   }
   const auto states = state_of(rule);
   for (std::size_t s = 0; s < states.size(); ++s) {
+    if (states[s].narrowest == rules::Narrowest::factor) {
+      continue;
+    }
     const Format format = state_format(states[s].narrowest, storage);
     if (format != Format::none) {
       slots.push_back({states[s].name, values, element, format, states[s].initial, s});
@@ -52,6 +69,17 @@ std::vector<Slot> slots_of(const Rule& rule, Storage storage) {
     if (traits_of(format).blocked) {
       slots.push_back({states[s].name, scales, block, Format::scales, 0, s});
     }
+  }
+  const Format plain = plain_format(storage.weight);
+  if (std::holds_alternative<Adafactor>(rule)) {
+    if (!storage.is_vector) {
+      slots.push_back({states[0].name, summary, row, plain, 0, 0});
+    }
+    slots.push_back(
+        {storage.is_vector ? Adafactor::vector_name : states[1].name, summary, column, plain, 0, 1});
+  }
+  for (std::size_t s = 0; slice_of(rule) > 0 && s < Prodigy::sample_names.size(); ++s) {
+    slots.push_back({Prodigy::sample_names[s], summary, sample, plain, 0, s, true, slice_of(rule)});
   }
   slots[0].needed = slots.size() > 1 || is_16_bit_float(storage.weight);  // It seeds the noise.
   return slots;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "kernels/survey.hpp"
 #include "plan/order.hpp"
 
 namespace thalweg::core {
@@ -13,6 +14,7 @@ struct Task {
   bool repeated = false;   ///< An earlier task is the very same parameter.
   Device device;
   Job job;
+  Survey survey;  ///< If the job has one.
   std::vector<std::int64_t> geometry;
   std::vector<Accumulator> accumulators;
 

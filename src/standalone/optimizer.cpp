@@ -49,7 +49,7 @@ core::Owned standalone::allocate(const Slot& slot, const TensorView& weight, con
 
 void Optimizer::Impl::Entry::allocate(const Rule& rule, const Execution& execution) {
   const TensorView view = weight.view();
-  slots = slots_of(rule, {view.dtype, quantized, master_weights});
+  slots = slots_of(rule, {view.dtype, quantized, master_weights, view.shape.size() < 2});
   tensors.reserve(slots.size());
   for (const Slot& slot : slots) {
     views.push_back(tensors.emplace_back(standalone::allocate(slot, view, execution)).view());
@@ -105,7 +105,7 @@ void Optimizer::Impl::check_rule(const Rule& rule, std::size_t number) {
   validate(rule);
   const Rule& old = group(number).rule;
   check_live_lr({rule, groups[number].lr}, {});
-  if (form_of(old) != form_of(rule) &&
+  if ((form_of(old) != form_of(rule) || slice_of(old) != slice_of(rule)) &&
       std::any_of(entries.begin(), entries.end(), [&](const Entry& e) { return e.group == number; })) {
     refuse("group ", number, " already holds state for ", name_of(old), ", and this ", name_of(rule),
            " keeps other state");
@@ -128,6 +128,23 @@ Average& Optimizer::Impl::follow(Average average) {
 void Optimizer::Impl::check_not_in_closure(const char* action) const {
   if (in_closure) {
     refuse("cannot ", action, " from inside a step's closure");
+  }
+}
+
+void Optimizer::Impl::place_scalars() {
+  const auto prodigy = std::ranges::find_if(groups, [](const Group& g) { return slice_of(g.rule) > 0; });
+  std::size_t rows = 0;
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    groups[g].scalars = slice_of(groups[g].rule) > 0 ? prodigy - groups.begin() : g;
+    rows = scalars_of(groups[g].rule).empty() ? rows : std::max(rows, groups[g].scalars + 1);
+  }
+  const auto held = static_cast<std::size_t>(scalars.view().size);
+  if (rows * rules::max_scalars > held && report.present()) {
+    std::vector<double> numbers(rows * rules::max_scalars);
+    if (held > 0) {
+      scalars.read(numbers.data(), options.execution);
+    }
+    scalars = core::Owned(numbers, report.view().device, options.execution);
   }
 }
 
@@ -155,14 +172,32 @@ void Optimizer::Impl::prepare() {
     refuse("parameter \"", entries[error.index()].name, "\": ", error.what());
   }
   samplings.resize(averages.size());
+  place_scalars();
   control = {.device = report.view().device,
              .max_grad_norm = options.max_grad_norm,
              .grad_scale = options.grad_scale,
              .report = report.numbers()};
   validate(control);
+  control.scalars = {scalars.numbers(), static_cast<std::size_t>(scalars.view().size)};
   control.averages = samplings;
   looks_ahead = std::any_of(groups.begin(), groups.end(), look_ahead);
   prepared = true;
+}
+
+/// It is an average of one sample.
+core::Owned Optimizer::Impl::master_of(const Entry& entry) const {
+  const TensorView weight = entry.weight.view();
+  core::Owned master(weight, working_dtype(weight.dtype), options.execution);
+  const core::Owned counts(std::array{0.0, 0.0}, weight.device, options.execution);
+  const std::array accumulator{master.view()};
+  const std::array sampling{Sampling{.forced = true, .counts = counts.numbers()}};
+  const std::array alone{
+      Parameter{.weight = weight, .grad = {}, .slots = {&entry.remainder, 1}, .averages = accumulator}};
+  Engine own;
+  own.prepare({}, alone);
+  own.step({}, {.device = weight.device, .averages = sampling}, options.execution);
+  static_cast<void>(counts.number(0, options.execution));  // Waits for a GPU, since both are about to go.
+  return master;
 }
 
 void Optimizer::Impl::refresh() {
@@ -355,6 +390,37 @@ void Optimizer::step(const std::function<void()>& closure) {
       });
   impl.refresh();  // The closure may have moved a gradient.
   impl.finish_step();
+}
+
+void Optimizer::evaluate(const std::function<void()>& use) {
+  Impl& impl = *impl_;
+  impl.check_not_in_closure("evaluate");
+  const Execution& execution = impl.options.execution;
+  std::vector<std::pair<TensorView, core::Owned>> kept;
+  core::use_then_restore(
+      [&] {
+        for (const Impl::Entry& entry : impl.entries) {
+          const auto* rule = std::get_if<AdamWScheduleFree>(&impl.groups[entry.group].rule);
+          if (rule == nullptr || entry.tensors[0].number(0, execution) == 0) {
+            continue;
+          }
+          const TensorView weight = entry.weight.view();
+          const core::Owned y = impl.master_of(entry);
+          core::Owned copy(weight, weight.dtype, execution);
+          core::assign(impl.engine, copy.view(), weight, execution);
+          kept.emplace_back(weight, std::move(copy));
+          impl.engine.combine(std::array{y.view(), entry.view_of(Slot::Role::values)},
+                              std::array{1 / rule->betas[0], 1 - 1 / rule->betas[0]}, weight, execution);
+        }
+        impl.in_closure = true;
+        use();
+      },
+      [&] {
+        impl.in_closure = false;
+        for (auto last = kept.rbegin(); last != kept.rend(); ++last) {
+          core::assign(impl.engine, last->first, last->second.view(), execution);
+        }
+      });
 }
 
 std::int64_t Optimizer::steps() const { return impl_->steps; }

@@ -45,7 +45,8 @@ struct Optimizer::Impl {
   std::deque<Entry> entries{};
   std::map<std::string, std::size_t, std::less<>> index{};
   std::deque<Average> averages{};
-  core::Owned report{};  ///< See `Control::report`. It is on the first weight's device.
+  core::Owned report{};   ///< See `Control::report`. It is on the first weight's device.
+  core::Owned scalars{};  ///< See `Control::scalars`. Likewise.
   std::int64_t steps = 0;
 
   Engine engine{};
@@ -66,6 +67,10 @@ struct Optimizer::Impl {
   void check_rule(const Rule& rule, std::size_t number);
   Average& follow(Average average);
   void check_not_in_closure(const char* action) const;
+  /// Gives each group its row, and makes room for the rows.
+  void place_scalars();
+  /// The weight with its remainder, in the working dtype.
+  [[nodiscard]] core::Owned master_of(const Entry& entry) const;
   void prepare();
   /// Prepares unless that is done and no tensor has moved since.
   void refresh();

@@ -1,5 +1,6 @@
 // An optimizer's state as others see it: decoded, and in files.
 
+#include <algorithm>
 #include <cstring>
 #include <limits>
 
@@ -27,6 +28,10 @@ struct AsNumbers {
     double number = value.value_or(std::numeric_limits<double>::quiet_NaN());
     visit(name, number);
     value = std::isnan(number) ? std::nullopt : std::optional(number);
+  }
+  void operator()(const char* name, std::optional<double>& first, double& second, rules::Range range) const {
+    (*this)(message(name, "[0]").c_str(), first, range);
+    visit(message(name, "[1]"), second);
   }
   void operator()(const char* name, bool& flag) const {
     double number = flag ? 1 : 0;
@@ -81,6 +86,8 @@ struct Optimizer::Impl::Listing {
       });
     }
     add("report", impl.report, 1);
+    impl.place_scalars();
+    add("scalars", impl.scalars, 0);
     for (Entry& entry : impl.entries) {
       const std::string prefix = message("state/", entry.group, "/", entry.name, "/");
       if (version == 1) {
@@ -112,6 +119,15 @@ struct Optimizer::Impl::Listing {
 std::vector<double> Optimizer::state(std::string_view name, std::string_view key) const {
   const Execution& execution = impl_->options.execution;
   const Impl::Entry& entry = impl_->entry(name);
+  const auto scalars = scalars_of(impl_->groups[entry.group].rule);
+  if (const auto found = std::ranges::find(scalars, key); found != scalars.end()) {
+    impl_->place_scalars();
+    return {impl_->scalars.number(
+        impl_->groups[entry.group].scalars * rules::max_scalars + (found - scalars.begin()), execution)};
+  }
+  if (entry.weight.transposed() && (key == "row_var" || key == "col_var")) {
+    key = key == "row_var" ? "col_var" : "row_var";
+  }
   for (std::size_t s = 0; s < entry.slots.size(); ++s) {
     const Slot& slot = entry.slots[s];
     if (key != slot.name || slot.role == Slot::Role::remainder) {

@@ -13,8 +13,9 @@ inline std::vector<Rule> each_rule() {
     return std::vector<Rule>{Rule(std::in_place_index<I>)...};
   }
   (std::make_index_sequence<std::variant_size_v<Rule>>());
-  all.insert(all.end(), {Sgd{.momentum = 0.9}, Nag{.form = Nag::Form::difference},
-                         Rmsprop{.momentum = 0.5, .centered = true}, Adam{.amsgrad = true}});
+  all.insert(all.end(),
+             {Sgd{.momentum = 0.9}, Nag{.form = Nag::Form::difference},
+              Rmsprop{.momentum = 0.5, .centered = true}, Adam{.amsgrad = true}, Adafactor{.beta1 = 0.9}});
   return all;
 }
 

@@ -52,6 +52,13 @@ inline const std::vector<Form>& forms() {
       {"nadam", Nadam{.weight_decay = 0.1}},
       {"radam", Radam{.betas = {0.9, 0.9}}},
       {"lion", Lion{.weight_decay = 0.1}},
+      // From PyTorch 2.16, schedulefree 1.4 and prodigyopt 1.1.
+      {"adafactor", Adafactor{.lr = lr}, Known{0.9, 0.739892248, 0.221697355}},
+      {"schedule-free", AdamWScheduleFree{.lr = lr, .eps = eps, .warmup_steps = 2},
+       Known{0.950248756, 0.817034288, 0.155973056}},
+      {"prodigy", Prodigy{.eps = eps, .d0 = 0.002, .growth_rate = 1.2},
+       Known{0.994538918, 0.975260739, -0.374408223}},
+      {"adafactor absolute", Adafactor{.weight_decay = 0.1, .beta1 = 0.9, .scale_parameter = false}},
   };
   return table;
 }

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <numeric>
 #include <set>
 
 #include "rule_table.hpp"
@@ -39,7 +40,74 @@ void expect_known_values(const Form& form, Device device, double tolerance) {
   }
 }
 
+bool takes_sums(const Rule& rule) {
+  return std::ranges::count(slots_of(rule, {}), Slot::Role::summary, &Slot::role) > 0;
+}
+
+double share_that_differs(const std::vector<double>& a, const std::vector<double>& b, double tolerance) {
+  double count = 0;
+  for (std::size_t i = 0; i < b.size(); ++i) {
+    count += std::abs(a.at(i) - b[i]) <= tolerance * std::abs(b[i]) + 1e-9 ? 0 : 1;
+  }
+  return count / static_cast<double>(b.size());
+}
+
 THALWEG_ON_DEVICES(Rules);
+
+TEST_P(Rules, ScheduleFreeLendsItsAverageAndRestoresTheWeights) {
+  Array<double> theta({1}, device());
+  Array<double> grad({0}, device());
+  Optimizer optimizer(AdamWScheduleFree{.lr = 0.1, .eps = 0.01, .warmup_steps = 2});
+  optimizer.add("theta", theta.view(), grad.view());
+  optimizer.evaluate([&] { EXPECT_EQ(theta.get()[0], 1); });
+  while (optimizer.steps() < 20) {
+    optimizer.step([&] { grad.set({2 * theta.get()[0]}); });
+  }
+  const std::vector<double> before = theta.get();
+  optimizer.evaluate([&] { EXPECT_NEAR(theta.get()[0], 0.204203235, 1e-9); });
+  EXPECT_THAT(error_of([&] { optimizer.evaluate([&] { optimizer.step(); }); }), HasSubstr("cannot step"));
+  EXPECT_EQ(theta.get(), before);
+  EXPECT_EQ(optimizer.state("theta", "k")[0], 20);
+}
+
+TEST_P(Rules, ProdigysGroupsShareOneEstimateBesideOtherRules) {
+  Array<double> theta({1, 1, 1}, device());
+  Array<double> grad({0, 0, 0}, device());
+  const Prodigy rule{.eps = 0.01, .d0 = 0.002, .growth_rate = 1.2};
+  Optimizer optimizer(Adafactor{.lr = 0.1});
+  optimizer.add("other", theta.view(0, 1), grad.view(0, 1));
+  optimizer.add("a", theta.view(1, 1), grad.view(1, 1), optimizer.add_group(rule));
+  optimizer.add("b", theta.view(2, 1), grad.view(2, 1), optimizer.add_group(rule));
+  while (optimizer.steps() < 20) {
+    const std::vector<double> at = theta.get();
+    grad.set({2 * at[0], 2 * at[1], 2 * at[2]});
+    optimizer.step();
+  }
+  EXPECT_NEAR(theta.get()[0], 0.221697355, 1e-9);
+  EXPECT_NEAR(optimizer.state("b", "d")[0], 0.072515248, 1e-9);
+  EXPECT_THAT(error_of([&] { optimizer.set_rule(Prodigy{.slice_p = 2}, 1); }), HasSubstr("other state"));
+}
+
+TEST_P(Rules, EightBitStateIsEncodedWithoutBiasUnlessSkipped) {
+  std::vector<float> values(2000, 1.003F);
+  values[7] = -64;
+  const Array<float> plain(values, device());
+  const core::Owned codes(core::vector_of(2000, device()), DType::int8, {});
+  const Array<float> scales(std::vector<float>(16), device());
+  const Array<double> numbers({5, 0, 1}, device());
+  const Encoded state{Format::signed8, codes.view(), scales.view()};
+  Engine engine;
+  const auto after_encoding = [&](const double* skip) {
+    const Array<float> decoded(values, device());
+    engine.encode(plain.view(), state, {.step = numbers.data(), .skip = skip});
+    engine.decode(state, decoded.view());
+    return decoded.get();
+  };
+  EXPECT_THAT(after_encoding(numbers.data() + 2), testing::Each(0));
+  const std::vector<float> decoded = after_encoding(numbers.data() + 1);
+  EXPECT_EQ(decoded[7], -64);
+  EXPECT_NEAR(std::reduce(decoded.begin() + 128, decoded.end(), 0.0) / 1872, 1.003, 5e-4);
+}
 
 TEST_P(Rules, ReachTheirKnownValues) {
   for_each_instruction_set([&] {
@@ -63,6 +131,12 @@ TEST_P(Rules, GiveTheBaselinesBitsInEveryStorage) {
       set_instruction_set(before);
       const auto actual = trial(forms()[f].rule, storages[s], device(), 3, every_layout);
       SCOPED_TRACE(testing::Message() << forms()[f].name << ", storage " << s);
+      if (device().is_cuda() && takes_sums(forms()[f].rule)) {
+        // A GPU adds in another order, and a last bit may then tip a rounding.
+        EXPECT_LT(share_that_differs(actual, expected, 1e-5), 0.01);
+        EXPECT_EQ(share_that_differs(actual, expected, 0.3), 0);
+        continue;
+      }
       EXPECT_TRUE(same_bits(actual, expected))
           << "from " << std::ranges::mismatch(actual, expected).in1 - actual.begin();
     }

@@ -115,11 +115,8 @@ inline std::vector<double> trial(const Rule& rule, Precision storage, Device dev
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const std::string name = std::to_string(i);
     append(weights[i].get());
-    append(optimizer.state(name, "step"));
-    for (const rules::State& state : state_of(rule)) {
-      if (state.narrowest != rules::Narrowest::unused) {
-        append(optimizer.state(name, state.name));
-      }
+    for (const Slot& slot : slots_of(rule, {.is_vector = layouts[i].shape.size() < 2})) {
+      append(optimizer.state(name, slot.name));
     }
     const Tensor averaged(weights[i].get(), DType::float64, device);
     average.copy_to(name, averaged.view());

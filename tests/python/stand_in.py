@@ -204,6 +204,7 @@ def gpu():
         "synchronize": lambda device=None: None,
         "is_available": lambda: False,  # Or PyTorch's optimizers would ask the runtime for a stream.
         "device_count": lambda: 1,
+        "get_device_capability": lambda device=None: (9, 0),
         "current_stream": lambda device=None: _STREAM_OBJECT,
         "default_generators": [torch.Generator()],
         "CUDAGraph": _Graph,

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import thalweg
 from forms import assert_identical, for_forms, snapshot
+from peers import for_peers
 from thalweg import optim, step_in_backward
 
 
@@ -67,6 +68,18 @@ def assert_same(model, make, **options):
     )
     assert_identical(actual, expected)
     assert norms == pytest.approx(true_norms, rel=1e-12)
+
+
+@for_peers(lambda peer: peer.name in ("adafactor", "absolute-momentum", "schedule-free-warm", "muon", "lamb"))
+@pytest.mark.parametrize(("dtype", "options"), [(torch.float32, {}), (torch.bfloat16, {"state_bits": 8})])
+def test_rules_with_sums_or_tensor_code(peer, dtype, options, device):
+    def make(params):
+        params = list(params)
+        groups = [{"params": [p for p in params if p.ndim == rank]} for rank in (2, 1)]
+        groups[1] |= {"use_muon": False} if peer.name == "muon" else {}
+        return peer.make(groups, **options)
+
+    assert_same(Network().to(device, dtype), make)
 
 
 @for_forms(lambda form: not form.looks_ahead)

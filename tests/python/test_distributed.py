@@ -388,10 +388,15 @@ def _in_backward():
         )
     assert_identical(*results)
 
-    model(torch.randn(4, 150).bfloat16()).square().mean().backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    with pytest.raises(RuntimeError, match="clip_grad_norm_"):
-        optimizer.step()
+    for change in (
+        lambda params: nn.utils.clip_grad_norm_(params, 1.0),
+        lambda params: torch._foreach_mul_([param.grad for param in params], 0.5),
+    ):
+        optimizer.zero_grad()
+        model(torch.randn(4, 150).bfloat16()).square().mean().backward()
+        change([param for param in model.parameters() if param.grad is not None])
+        with pytest.raises(RuntimeError, match="clip_grad_norm_"):
+            optimizer.step()
 
     model = network()
     optimizer = optim.SGD(model.parameters())

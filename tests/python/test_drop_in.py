@@ -241,7 +241,7 @@ def test_there_is_one_openmp_runtime():
 
 @pytest.mark.parametrize("name", [name for name in optim.__all__ if hasattr(torch.optim, name)])
 def test_each_class_is_its_stock_class(name):
-    optimizer = getattr(optim, name)([parameter([1.0])])
+    optimizer = getattr(optim, name)([parameter([[1.0]])])
     for other in ("SGD", "Adam", "AdamW", name):
         assert isinstance(optimizer, getattr(torch.optim, other)) == issubclass(
             getattr(torch.optim, name), getattr(torch.optim, other)

@@ -87,7 +87,7 @@ def on_each_rank(folder):
         evaluate(failing, resume=journal)
     calls.clear()
     assert np.array_equal(evaluate(counted, resume=journal), alone)
-    assert len(calls) == 10
+    assert len(calls) - 10 in (1, 2, 3)  # The rest, and again the last, lowest and highest of those recorded.
     assert journal.exists() == (rank == 0)
 
     with pytest.raises(ValueError, match="different batch-norm batches"):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import thalweg
 from forms import FORMS, assert_identical, every_form, for_forms, parameter, snapshot, step
+from peers import PEERS, assert_on_path, params_of
 from reference import Reference
 from thalweg import _core
 
@@ -89,7 +90,8 @@ def test_signature_extends_pytorchs(name):
 
 
 def test_every_class_is_in_the_table():
-    assert {form.rule for form in FORMS} == set(thalweg.optim.__all__)
+    tabled = {form.rule for form in FORMS} | {peer.ours.__name__ for peer in PEERS}
+    assert tabled - {"LAMB"} == set(thalweg.optim.__all__) - {"Custom", "muon_groups"}
 
 
 @pytest.mark.parametrize("name", STOCK_NAMES)
@@ -103,14 +105,20 @@ def test_pytorchs_own_inputs(name, device):
     assert inputs
     for case in inputs:
         starts = [torch.randn(shape) for shape in ((5, 9), (9,), ())]
+        if name == "Muon":  # It takes only matrices, and PyTorch iterates in bf16.
+            starts = starts[:1]
         ours = getattr(thalweg.optim, name)(
             [parameter(s, device) for s in starts], **copy.deepcopy(case.kwargs)
         )
-        theirs = info.optim_cls([parameter(s, device) for s in starts], **{"foreach": False, **case.kwargs})
+        path = {} if name == "Muon" else {"foreach": False}
+        theirs = info.optim_cls([parameter(s, device) for s in starts], **(path | case.kwargs))
         for _ in range(8):
             grads = [torch.randn_like(start) for start in starts]
             step(ours, *grads)
             step(theirs, *grads)
+        if name == "Muon":
+            assert_on_path(params_of(ours), params_of(theirs), starts, 0.05)
+            continue
         torch.testing.assert_close(
             ours.param_groups[0]["params"],
             theirs.param_groups[0]["params"],

@@ -244,6 +244,9 @@ def test_small_tensors_short_rows_and_vectors_keep_float32_state(shape):
         ("Adam", {"amsgrad": True}, (18, 10.03)),
         ("RMSprop", {"centered": True}, (14, 13)),
         ("NAG", {}, (10, 9)),
+        ("Muon", {}, (10, 6.03)),
+        ("AdamWScheduleFree", {}, (14, 10.03)),
+        ("Prodigy", {}, (22, 15.06)),
     ],
 )
 def test_the_bytes_that_the_docs_give(name, options, expected):

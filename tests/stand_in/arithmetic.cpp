@@ -141,6 +141,10 @@ Table integer() {
       {"or", raw([](Bits a, Bits b) { return a | b; })},
       {"xor", raw([](Bits a, Bits b) { return a ^ b; })},
       {"not", raw([](Bits a) { return ~a; })},
+      {"bfi", raw([](Bits field, Bits base, Bits place) {
+         const Bits mask = ((Bits{1} << (place >> 8 & 63)) - 1) << (place & 63);
+         return (base & ~mask) | (field << (place & 63) & mask);
+       })},
       {"popc", of([](T a) { return std::popcount(std::make_unsigned_t<T>(a)); })},
       {"shl", raw([](Bits a, Bits b) { return std::uint32_t(b) < width ? a << (b & 63) : 0; })},
       {"shr", raw([](Bits a, Bits b) { return Wide{T(a)} >> std::min(std::uint32_t(b), width); })},

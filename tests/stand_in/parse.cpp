@@ -82,8 +82,9 @@ class Parser {
   void shared(const Words& words) {
     const std::size_t alignment = number_after(words, ".align");
     const std::size_t start = (program_.shared_bytes + alignment - 1) / alignment * alignment;
-    symbols_[std::ranges::find(words, "[")[-1]] = start;
-    program_.shared_bytes = start + number_after(words, "[");
+    const auto bracket = std::ranges::find(words, "[");
+    symbols_[bracket[-1]] = start;
+    program_.shared_bytes = start + (bracket != words.end() ? number_after(words, "[") : alignment);
   }
 
   void function(bool is_entry) {
@@ -206,6 +207,10 @@ class Parser {
     }
     const Name name = name_of(words[0]);
     const std::string& verb = name.parts[0];
+    if (verb == "bfi") {  // Its position and its length become one operand.
+      words[4] = std::to_string(std::stoi(words[4]) | std::stoi(words.at(5)) << 8);
+      words.pop_back();
+    }
     if (verb == "call" && made.guard < 0) {
       return call(words);
     }

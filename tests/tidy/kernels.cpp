@@ -38,9 +38,11 @@ unsigned __vmaxs2(unsigned, unsigned);
 unsigned __vmaxu2(unsigned, unsigned);
 // NOLINTEND(bugprone-reserved-identifier)
 
+#include "cuda/device/convert.hpp"
 #include "cuda/device/pass.hpp"
 #include "cuda/device/prologue.hpp"
 #include "cuda/device/sums.hpp"
+#include "cuda/device/survey.hpp"
 
 namespace thalweg::cuda {
 
@@ -61,6 +63,11 @@ constexpr Variant strided{
 template void pass<narrow>(const PassArguments&);
 template void pass<strided>(const PassArguments&);
 template void prologue<5, sizeof(Adam)>(const PrologueArguments&);
+template void survey<core::Phase::lines>(const SurveyArguments&);
+template void survey<core::Phase::factors>(const SurveyArguments&);
+template void survey<core::Phase::updates>(const SurveyArguments&);
+template void survey<core::Phase::distances>(const SurveyArguments&);
+template void convert<DType::float32, Format::signed8, true>(const ConvertArguments&);
 template void upload(const SmallUpload&);
 
 }  // namespace thalweg::cuda

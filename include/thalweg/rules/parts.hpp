@@ -5,12 +5,11 @@
 //   name             for messages
 //   options(visit)   each option's name and allowed range
 //   state()          the tensors that it keeps for each parameter
-//   at<T>(counters)  one step's coefficients, worked out in double. The result is called as (weight,
-//   gradient,
-//                    state...), after clipping and weight decay, on values of a type V: one T on a GPU, and
-//                    a SIMD vector of them on the CPU.
+//   at<T>(counters)  one step's coefficients, worked out in double. The result is called as
+//                    (weight, gradient, state...), after clipping and weight decay, on values of a type V:
+//                    one T on a GPU, and a SIMD vector of them on the CPU.
 //
-// If its options change which state it keeps, `forms()` lists one example of each choice.
+// docs/adding-a-rule.md lists the optional ones.
 
 #include <array>
 #include <cmath>
@@ -38,6 +37,8 @@ inline constexpr Range finite{std::numeric_limits<double>::lowest(), std::numeri
 inline constexpr Range non_negative{0, finite.high, true};
 inline constexpr Range below_one{0, 1, false};
 inline constexpr Range up_to_one{0, 1, true};
+inline constexpr Range non_positive{finite.low, 0, true};
+inline constexpr Range up_to_infinity{0, std::numeric_limits<double>::infinity(), true};
 
 /// The narrowest storage that can carry a state, which `state_bits = 8` selects.
 enum class Narrowest : std::uint8_t {
@@ -46,6 +47,7 @@ enum class Narrowest : std::uint8_t {
   positive8,  ///< A decaying mean of squares.
   bits16,     ///< A sum or a running maximum, in which 8-bit rounding noise would pile up.
   bits32,     ///< A term of a difference that nearly cancels.
+  factor,     ///< Not state, but a number for each row or column that the engine works out. It is only read.
 };
 
 struct State {
@@ -58,6 +60,29 @@ struct State {
 struct Counters {
   double step;     ///< This step's number, from 1.
   double product;  ///< A running product, from 1, kept for a rule that has a `product_name`.
+  /// For a rule with `scalar_names`, its group's scalars, already advanced. For a factored rule, the means of
+  /// the squares of the whole tensor's weights and of its scaled gradient.
+  const double* given = nullptr;
+};
+
+/// The numbers that a group may keep beside its parameters' state.
+inline constexpr int max_scalars = 8;
+
+/// Its first two states are `Narrowest::factor`, for the last two dimensions of each tensor.
+template <class R>
+concept Factored = requires(R rule) {
+  rule.blend(1.0);
+};
+
+/// It needs sums over all its tensors before it can step any.
+template <class R>
+concept Measuring = requires(R rule) {
+  rule.slice_p;
+};
+
+template <class R>
+concept KeepsScalars = requires {
+  R::scalar_names;
 };
 
 /// What operators cannot do on a SIMD vector. The CPU back end defines it for its own.

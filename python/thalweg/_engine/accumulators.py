@@ -1,6 +1,7 @@
 """One average as the engine sees it."""
 
 import dataclasses
+from collections.abc import Container
 
 import torch
 from torch import Tensor
@@ -48,6 +49,10 @@ class Accumulators:
         return Accumulators(
             self.decay, self.start, self.every, False, self.due, self.forced, params, [*accumulators], counts
         )
+
+    def without(self, stepped: Container[int]) -> "Accumulators":
+        """The last piece of a step: all but the parameters with these ids. It advances the real counts."""
+        return self.part([i for i, param in enumerate(self.params) if id(param) not in stepped], self.counts)
 
     def wait_for_gpus(self) -> None:
         """Kernels write pinned accumulators with no word to the CPU, or to the allocator that reuses them."""

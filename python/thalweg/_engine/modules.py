@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._engine.tensors import local, mark_written
+from thalweg._engine.tensors import is_sharded, local, mark_written
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -34,6 +34,15 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
         elif module._is_root is not None and (handle := module._handle) is not None:
             _reshard_fsdp1(module, handle)
+
+
+def reshard_all_with(params: Sequence[Tensor]) -> None:
+    """For a caller that has the parameters and not the model: reshard FSDP2's modules."""
+    if any(map(is_sharded, params)):
+        registry = sys.modules.get("torch.distributed._composable_state")
+        for module in list(registry._module_state_mapping) if registry is not None else ():
+            if hasattr(type(module), "reshard"):
+                module.reshard()
 
 
 def _reshard_fsdp1(module: Any, handle: Any) -> None:

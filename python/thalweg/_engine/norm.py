@@ -1,4 +1,4 @@
-"""Makes the gradient norm cover all the processes that hold a part of the model."""
+"""Makes the gradient norm, and a rule's own sums, cover all processes that hold a part of the model."""
 
 import datetime
 import functools
@@ -55,6 +55,25 @@ class GlobalNorm:
         )
         return 1 + self._meshes.index(mesh) if counted else -1
 
+    def mesh_of(self, param: Any) -> int | None:
+        """The number of a DTensor's mesh, after `part_of`. None unless this rank shares it with others."""
+        is_whole = all(placement.is_replicate() for placement in param.placements)
+        return (
+            self._meshes.index(param.device_mesh)
+            if not is_whole and param.device_mesh in self._meshes
+            else None
+        )
+
+    def exchange_sums(self, sums: Tensor, mesh: int) -> None:
+        """See `Control::exchange_sums`."""
+        if mesh >= 0:
+            self._find_groups()
+            dist.all_reduce(sums, group=self._mesh_groups[mesh])
+        elif isinstance(self.group, dist.ProcessGroup):
+            dist.all_reduce(sums, group=self.group)
+        elif not self._agreed:
+            self._agreed = _ranks_agree(sums[1].item(), "Prodigy")
+
     def plan(self, device: torch.device) -> tuple[Tensor | None, Callable[[], None] | None]:
         """Return room for the parts and the call that reduces them, or Nones if this process has it all."""
         if not (dist.is_available() and dist.is_initialized()):
@@ -107,11 +126,11 @@ class GlobalNorm:
 
     def _exchange(self, parts: Tensor) -> None:
         self._reduce(parts)
-        if not self._agreed:
-            self._agreed = _ranks_agree(math.sqrt(parts.sum().item()))
+        if not self._agreed and self.group is None:
+            self._agreed = _ranks_agree(math.sqrt(parts.sum().item()), "max_grad_norm")
 
 
-def _ranks_agree(norm: float) -> bool:
+def _ranks_agree(norm: float, user: str) -> bool:
     """Raise if this norm is not every rank's, which shows that each has only part of the model.
 
     Returns False if the norms are all zero or not finite, and so show nothing. The ranks meet in the
@@ -130,13 +149,13 @@ def _ranks_agree(norm: float) -> bool:
         norms = [float(value) for value in store.multi_get(keys)]
     except RuntimeError as error:
         raise RuntimeError(
-            f"max_grad_norm: not every rank took this step within {_PATIENCE.seconds} s, so the norm "
+            f"{user}: not every rank took this step within {_PATIENCE.seconds} s, so the norm "
             f"cannot be shown to cover the whole model. {_ADVICE}"
         ) from error
     norms = [value if math.isfinite(value) else math.inf for value in norms]
     if not math.isclose(min(norms), max(norms), rel_tol=1e-9):
         raise RuntimeError(
-            f"max_grad_norm: the ranks' gradient norms run from {min(norms):.9g} to {max(norms):.9g}, "
+            f"{user}: the ranks' gradient norms run from {min(norms):.9g} to {max(norms):.9g}, "
             f"so each covers only part of the model. {_ADVICE}"
         )
     return 0 < norms[0] < math.inf

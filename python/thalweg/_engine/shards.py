@@ -1,5 +1,6 @@
 """Where a DTensor's local shard lies, and how state is laid out beside it."""
 
+import array
 import functools
 import math
 from typing import Any
@@ -31,17 +32,27 @@ def may_quantize(param: Any) -> bool:
     return bool(param.ndim == 2 and param.shape[1] % (cuts * _core.BLOCK_SIZE) == 0)
 
 
-def place_of(param: Any, norm_part: int) -> tuple[Any, int, int, bool]:
+Place = tuple[Any, int, int, bool, bytes | None]
+
+
+def place_of(param: Any, norm_part: int, mesh: int | None) -> Place:
     """See `_Work.shards` in _core.pyi."""
-    return param._spec, norm_part, _first_element(param), may_quantize(param)
-
-
-def _first_element(param: Any) -> int:
-    """Where the shard starts in the whole tensor, so that whole rows round as they would unsharded."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     _, offsets = compute_local_shape_and_global_offset(param.shape, param.device_mesh, param.placements)
-    return sum(offset * math.prod(param.shape[dim + 1 :]) for dim, offset in enumerate(offsets))
+    # With this, whole rows round as they would unsharded.
+    first = sum(offset * math.prod(param.shape[dim + 1 :]) for dim, offset in enumerate(offsets))
+    box = None if mesh is None else array.array("q", [mesh, *param.shape, *offsets]).tobytes()
+    return param._spec, norm_part, first, may_quantize(param), box
+
+
+def shard_of(tensor: Any, like: Any) -> Tensor:
+    """The part of a tensor that lies beside the shard of `like`. A partial one is reduced first."""
+    if is_sharded(like) and tensor.placements != like.placements:
+        tensor = tensor.redistribute(like.device_mesh, like.placements)
+    shard = local(tensor)
+    # The result of a collective is a wrapper that waits for it on first use.
+    return shard if type(shard) is Tensor or not hasattr(shard, "wait") else shard.wait()
 
 
 def group_of(mesh: Any) -> dist.ProcessGroup:
@@ -60,6 +71,8 @@ def _group_of_ranks(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> Any:
 
 def placed_like(param: Any, shard: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Wrap this rank's shard of a tensor of this global shape, which is cut as the parameter is."""
+    if not is_sharded(param):
+        return shard
     stride = torch.empty(shape, device="meta").stride()
     return type(param).from_local(  # type: ignore[no-any-return]
         shard, param.device_mesh, param.placements, run_check=False, shape=torch.Size(shape), stride=stride
@@ -79,13 +92,3 @@ def check_placed_alike(what: str, tensor: Tensor, param: Tensor) -> None:
             f"{what} is {place(tensor)}, but the parameter is {place(param)}: "
             "save and load sharded state with torch.distributed.checkpoint"
         )
-
-
-def local_grad(param: Any) -> Tensor:
-    """The part of a gradient that lies beside the parameter's shard. A partial one is reduced first."""
-    grad = param.grad
-    if is_sharded(param) and grad.placements != param.placements:
-        grad = grad.redistribute(param.device_mesh, param.placements)
-    shard = local(grad)
-    # The result of a collective is a wrapper that waits for it on first use.
-    return shard if type(shard) is Tensor or not hasattr(shard, "wait") else shard.wait()

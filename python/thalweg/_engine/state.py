@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from thalweg import _core
-from thalweg._core import Format, Role
+from thalweg._core import Extent, Format, Role
 from thalweg._engine import shards
 from thalweg._engine.tensors import is_sharded, local, working_dtype
 
@@ -50,11 +50,40 @@ def conformed(rule: str, group: dict[str, Any], param: Tensor, old: Entry, *, fr
             missing = fresh and not {slot.name, f"{slot.name}_codes"} & entry.keys()
             found = _filled(param, form, slot.initial) if missing else _take(entry, slot.name, param)
             entry |= _in_format(found, form, param).under(slot.name)
+        elif slot.role is Role.summary:
+            entry[slot.key] = _summary(
+                entry.get(slot.key) if fresh else _require(entry, slot.key), slot, param
+            )
         elif slot.role is not Role.scales and slot.needed:
             count = entry.get(slot.key, slot.initial) if fresh else _require(entry, slot.key)
             entry[slot.key] = _counter(slot.key, count, param)
         elif not slot.needed and entry.keys() == {slot.key}:
             del entry[slot.key]
+    return entry
+
+
+def with_own(
+    group: dict[str, Any],
+    param: Tensor,
+    old: Entry,
+    first: Mapping[str, Tensor],
+    narrow: Mapping[str, Format],
+    *,
+    fresh: bool,
+) -> Entry:
+    """Add a count, and the state of a rule in tensor code, which starts as `first`. `narrow` may be 8-bit."""
+    entry = old | {"step": _counter("step", old.get("step", 0), param)}
+    for name, start in first.items():
+        if fresh:
+            entry[name] = start
+        if name in narrow or (start.shape == param.shape and start.is_floating_point()):
+            form = narrow.get(name) if _is_quantized(group, param) else None
+            found = _in_format(_take(entry, name, param), form, param)
+            entry |= found._replace(values=found.values.contiguous() if form else found.values).under(name)
+        else:
+            entry[name] = _checked(name, _require(entry, name), start.shape, start).to(
+                start.device, start.dtype
+            )
     return entry
 
 
@@ -108,14 +137,24 @@ def checked_counter(name: str, value: Any) -> float:
     return number
 
 
-def _slots(rule: str, group: dict[str, Any], param: Tensor) -> list[_core.Slot]:
-    quantized = group["state_bits"] == 8 and (
+def _is_quantized(group: dict[str, Any], param: Tensor) -> bool:
+    return group["state_bits"] == 8 and (
         shards.may_quantize(param)
         if is_sharded(param)
         else not param.is_complex() and _core.worth_quantizing(param.shape)
     )
+
+
+def _slots(rule: str, group: dict[str, Any], param: Tensor) -> list[_core.Slot]:
     weight = _WEIGHTS.get(param.dtype.to_real(), _core.DType.float32)
-    return _core.slots(rule, group, param.device.index if param.is_cuda else -1, weight, quantized)
+    return _core.slots(
+        rule,
+        group,
+        param.device.index if param.is_cuda else -1,
+        weight,
+        _is_quantized(group, param),
+        param.ndim < 2,
+    )
 
 
 def _encoded_names(entry: Mapping[str, Any]) -> list[str]:
@@ -185,7 +224,7 @@ def _filled(param: Tensor, form: Format | None, value: float) -> _Encoded:
     if form is not None and _TRAITS[form].blocked:
         assert value == 0, "no rule starts its 8-bit state elsewhere"
         scales = torch.zeros(_core.blocks(local(param).shape), dtype=torch.float32, device=param.device)
-        return _Encoded(form, values, _placed(param, scales, _core.blocks(param.shape)))
+        return _Encoded(form, values, shards.placed_like(param, scales, _core.blocks(param.shape)))
     return _Encoded(
         form, values.fill_(complex(value, value) if values.is_complex() else value) if value else values
     )
@@ -199,10 +238,6 @@ def _zeros(param: Tensor, form: Format | None) -> Tensor:
         dtype=working_dtype(param.dtype) if form is None else _DTYPES[form],
         memory_format=torch.contiguous_format if row_major else torch.preserve_format,
     )
-
-
-def _placed(param: Tensor, shard: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return shards.placed_like(param, shard, shape) if is_sharded(param) else shard
 
 
 def _in_format(state: _Encoded, form: Format | None, param: Tensor) -> _Encoded:
@@ -226,8 +261,29 @@ def _recoded(state: _Encoded, form: Format | None, param: Tensor) -> _Encoded:
         new_scales = torch.empty(_core.blocks(values.shape), dtype=torch.float32, device="cpu")
     _core.recode(source, values, scales, target, new_values, new_scales)
     if new_scales is not None:
-        new_scales = _placed(param, new_scales.to(param.device), _core.blocks(param.shape))
-    return _Encoded(form, _placed(param, new_values.to(param.device), param.shape), new_scales)
+        new_scales = shards.placed_like(param, new_scales.to(param.device), _core.blocks(param.shape))
+    return _Encoded(form, shards.placed_like(param, new_values.to(param.device), param.shape), new_scales)
+
+
+def _summary(old: Any, slot: _core.Slot, param: Tensor) -> Tensor:
+    """Every rank holds all rows and columns. A sample of every element is placed as the weights are."""
+    if param.is_complex():
+        raise ValueError(f"it is complex, and '{slot.name}' is for real parameters")
+    dtype, sizes = working_dtype(param.dtype), tuple(param.shape)
+    like_param = slot.extent is Extent.sample and slot.slice == 1
+    if slot.extent is Extent.sample and not like_param:
+        if is_sharded(param):
+            raise ValueError("it is sharded, so slice_p must be 1")
+        sizes = (-(param.numel() // -slot.slice),)
+    elif not like_param and param.ndim > 1:
+        sizes = (*sizes[:-1], 1) if slot.extent is Extent.row else (*sizes[:-2], 1, sizes[-1])
+    if old is None:
+        shard = torch.zeros(local(param).shape if like_param else sizes, dtype=dtype, device=param.device)
+        return shards.placed_like(param, shard, sizes) if like_param else shard
+    if isinstance(old, Tensor) and is_sharded(old) and not like_param:
+        old = old.full_tensor()  # type: ignore[attr-defined]
+    values = _checked(slot.name, old, sizes, param if like_param else old)
+    return values.to(param.device, dtype).contiguous()
 
 
 def _remainder(old: Any, form: Format, param: Tensor) -> Tensor:

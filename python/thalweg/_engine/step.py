@@ -7,12 +7,16 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from thalweg import _core
 from thalweg._engine import shards
 from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.norm import GlobalNorm
+from thalweg._engine.scalars import Scalars
+from thalweg._engine.shards import Place
+from thalweg._engine.tensors import local
 
 Group = dict[str, Any]
 
@@ -28,6 +32,7 @@ class Stepped(Protocol):
     """What a step asks of its optimizer."""
 
     _norm: GlobalNorm
+    _scalars: Scalars | None
 
     def _conform(self, group: Group, param: Tensor) -> None: ...
     def _migrate(self, group: Group) -> None: ...
@@ -45,13 +50,18 @@ class Work:
     optimizer: Stepped | None = None
     rule: str = ""
     groups: list[Group] = dataclasses.field(default_factory=list)
-    shards: dict[int, tuple[Any, int, int, bool]] = dataclasses.field(default_factory=dict)
+    shards: dict[int, Place] = dataclasses.field(default_factory=dict)
     gradients: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
     chosen: dict[int, Tensor] | None = None
     measures_norm: bool = False
     """Add the squares of the gradients to the optimizer's running norm."""
+    is_first_piece: bool = True
+    """Of a step that is taken as several."""
+    only_decides: bool = False
+    """Check everything and settle the clip and the skip, for later pieces that are `decided`."""
+    decided: bool = False
 
     def repair(self, kind: _core.Repair, owner: Any, subject: Any) -> None:
         if kind is _core.Repair.average:
@@ -62,13 +72,35 @@ class Work:
             case _core.Repair.version:
                 self.optimizer._migrate(owner)
             case _core.Repair.shard:
-                self.shards[id(subject)] = shards.place_of(subject, self.optimizer._norm.part_of(subject))
+                norm = self.optimizer._norm
+                self.shards[id(subject)] = shards.place_of(
+                    subject, norm.part_of(subject), norm.mesh_of(subject)
+                )
             case _core.Repair.gradient:
-                self.gradients[id(subject)] = shards.local_grad(subject).resolve_conj().resolve_neg()
+                self.gradients[id(subject)] = (
+                    shards.shard_of(subject.grad, subject).resolve_conj().resolve_neg()
+                )
             case _core.Repair.state:
                 self.optimizer._conform(owner, subject)
             case _core.Repair.blocks if not (subject.is_cuda and torch.cuda.is_current_stream_capturing()):
                 self.optimizer._migrate_blocks(subject)
+
+
+@dataclasses.dataclass(slots=True)
+class _Control:
+    """See `_Control` in _core.pyi."""
+
+    report: Tensor
+    grad_scale: Tensor | None
+    found_inf: Tensor | None
+    averages: list[Accumulators]
+    decided: bool
+    advances_scalars: bool
+    norm_parts: Tensor | None = None
+    exchange: Callable[[], None] | None = None
+    scalars: Tensor | None = None
+    exchange_sums: Callable[[Tensor, int], None] | None = None
+    outcome: Tensor | None = None
 
 
 class Driver:
@@ -85,10 +117,11 @@ class Driver:
     def __reduce__(self) -> tuple[type["Driver"], tuple[Tensor]]:
         return Driver, (self.report,)
 
-    def run(self, work: Work) -> None:
+    def run(self, work: Work) -> Tensor | None:
+        """Work that `only_decides` gives its gradients' factor and its skip, unless there can be neither."""
         with self._lock:
             try:
-                self._run(work)
+                return self._run(work)
             except (_core.ParameterError, _core.StalledError) as error:
                 message, param = error.args
                 kind = ValueError if isinstance(error, ValueError) else RuntimeError
@@ -108,7 +141,7 @@ class Driver:
         param = owner.params[subject] if kind is _core.Repair.average else subject
         raise _core.ParameterError(f"its {kind.name} is not dense tensors on its own device", param)
 
-    def _run(self, work: Work) -> None:
+    def _run(self, work: Work) -> Tensor | None:
         handed_over, written, gpu, clips = self._prepare(work)
         optimizer = work.optimizer
         if optimizer is not None and handed_over:
@@ -120,15 +153,39 @@ class Driver:
         home = self.report.device
         for average in work.averages:
             average.counts = average.counts.to(home)
-        parts, exchange = optimizer._norm.plan(home) if clips and optimizer is not None else (None, None)
-        if work.measures_norm and optimizer is not None:
-            parts = optimizer._norm.room_for_more(home)
-        self._stepper.step(
+        control = _Control(
             self.report,
-            None if work.grad_scale is None else work.grad_scale.to(home, torch.float32),
+            None if work.grad_scale is None else work.grad_scale.to(home, torch.float64),
             None if work.found_inf is None else work.found_inf.to(home, torch.float32),
             work.averages,
-            parts,
-            exchange,
+            work.decided,
+            work.is_first_piece,
         )
-        torch.autograd.graph.increment_version(written)
+        if optimizer is not None and not work.decided:
+            if clips:
+                control.norm_parts, control.exchange = optimizer._norm.plan(home)
+            if work.measures_norm:
+                control.norm_parts = optimizer._norm.room_for_more(home)
+            if dist.is_available() and dist.is_initialized():
+                control.exchange_sums = optimizer._norm.exchange_sums
+        if work.only_decides:
+            control.outcome = torch.empty(2, dtype=torch.float64, device=home)
+        scalars = None if optimizer is None else optimizer._scalars
+        if scalars is not None:
+            control.scalars = scalars.for_step(work.groups, home)
+        self._stepper.step(control)
+        if scalars is not None:
+            scalars.show(work.groups)
+        if not work.only_decides:
+            torch.autograd.graph.increment_version(written)
+        return control.outcome if clips or work.found_inf is not None else None
+
+    def master_weights(self, param: Tensor, state: dict[Tensor, Any]) -> Tensor:
+        """A parameter's shard with its remainder, in the working dtype: an average of one sample."""
+        counts = torch.zeros(2, dtype=torch.float64, device=local(param).device)
+        average = Accumulators(
+            None, 0, 1, False, forced=True, params=[param], accumulators=[None], counts=counts
+        )
+        master = average.fit(0)
+        self.run(Work(lambda _: f"a parameter of shape {tuple(param.shape)}", state, [average]))
+        return master

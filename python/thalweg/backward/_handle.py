@@ -14,6 +14,7 @@ from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.tensors import is_sharded, local, not_compiled
 from thalweg.averaging._follow import real_optimizer
 from thalweg.backward._refusals import check_options, check_params, check_surroundings, refuse
+from thalweg.backward._witness import Witness
 from thalweg.optim import _copies
 from thalweg.optim._base import Optimizer
 
@@ -55,15 +56,17 @@ class _Step:
 
     options: list[dict[str, Any]]
     averages: list[Accumulators]
+    together: list[set[int]]
+    """The ids of parameters that must be stepped in one bucket."""
+    has_begun: bool = False
     arrived: set[int] = dataclasses.field(default_factory=set)
     stepped: set[int] = dataclasses.field(default_factory=set)
     bucket: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     bucket_bytes: int = 0
     streams: set[torch.cuda.Stream] = dataclasses.field(default_factory=set)
     """Those on which gradients have arrived."""
-    witness: tuple[Tensor, Tensor, int] | None = None
-    """The smallest parameter so far, its gradient and that one's version. It is kept until `opt.step()`,
-    and shows whether anything has clipped, unscaled or dropped the gradients."""
+    witness: Witness | None = None
+    """That of the smallest parameter so far."""
     backward_has_ended: bool = False
 
 
@@ -147,11 +150,12 @@ class InBackward:
             shard = local(grad)
             if shard.is_cuda:
                 step.streams.add(torch.cuda.current_stream(shard.device))
-            if step.witness is None or param.numel() < step.witness[0].numel():
-                witness, step.witness = step.witness, (param, grad, _version_of(grad))
+            if step.witness is None or param.numel() < step.witness.param.numel():
+                witness, step.witness = step.witness, Witness(param, grad)
                 if witness is None:
                     return
-                param = witness[0]
+                witness.dismiss()
+                param = witness.param
                 del witness
             step.bucket[id(param)] = param
             step.bucket_bytes += local(param).nbytes
@@ -171,7 +175,7 @@ class InBackward:
             check_surroundings(self._params())
             self._is_checked = True
         _copies.settle()
-        step = self._step = _Step(self._options(), self._optimizer._sampling())
+        step = self._step = self._new_step()
 
         def note_the_end() -> None:
             # Inside a node, it is only a reentrant checkpoint's pass that has ended.
@@ -179,6 +183,11 @@ class InBackward:
 
         torch.autograd.Variable._execution_engine.queue_callback(note_the_end)
         return step
+
+    def _new_step(self) -> _Step:
+        batches = self._optimizer._batched_together()
+        together = [{id(param) for param in batch if param.requires_grad} for batch in batches]
+        return _Step(self._options(), self._optimizer._sampling(), together)
 
     def _refuse_again(self, step: _Step, param: Tensor) -> None:
         if step.backward_has_ended:
@@ -207,7 +216,13 @@ class InBackward:
 
     def _flush(self, step: _Step) -> None:
         """Each bucket starts from the averages' counts as they were, so that all take the same sample."""
-        bucket, step.bucket, step.bucket_bytes = step.bucket, {}, 0
+        bucket, step.bucket_bytes = step.bucket, 0
+        waiting = {
+            key for batch in step.together if not batch <= bucket.keys() for key in batch & bucket.keys()
+        }
+        step.bucket = {key: bucket.pop(key) for key in waiting}
+        if not bucket:
+            return
         parts = []
         for average, places in zip(step.averages, self._places_in(step.averages), strict=True):
             parts.append(
@@ -227,8 +242,9 @@ class InBackward:
     def _run(self, step: _Step, params: dict[int, Tensor], averages: list[Accumulators]) -> None:
         _follow_streams(step.streams, params)
         work = self._optimizer._work(averages)
-        work.chosen, work.measures_norm = params, True
-        self._optimizer._driver.run(work)
+        work.chosen, work.measures_norm, work.is_first_piece = params, True, not step.has_begun
+        self._optimizer._run(work)
+        step.has_begun = True
         step.stepped.update(params)
         self._had_gradients |= params
         for param in params.values():
@@ -242,7 +258,7 @@ class InBackward:
             check_options(optimizer)
             if getattr(optimizer, "found_inf", None) is not None:
                 refuse("with a GradScaler, which must see every gradient before a step: use bfloat16")
-            step = step or _Step(self._options(), optimizer._sampling())
+            step = step or self._new_step()
             self._check_untouched(step)
             self._zero_the_absent(step)
             rest = {
@@ -250,12 +266,7 @@ class InBackward:
                 for param in self._params()
                 if id(param) not in step.stepped and param.grad is not None
             }
-            parts = [
-                one.part(
-                    [i for i, param in enumerate(one.params) if id(param) not in step.stepped], one.counts
-                )
-                for one in step.averages
-            ]
+            parts = [average.without(step.stepped) for average in step.averages]
             self._run(step, rest, parts)
         except BaseException:
             optimizer._norm.forget_pieces()
@@ -267,13 +278,11 @@ class InBackward:
         self._hook_params()
 
     def _check_untouched(self, step: _Step) -> None:
-        if step.witness is not None:
-            param, grad, version = step.witness
-            if param.grad is not grad or _version_of(grad) != version:
-                refuse(
-                    "when gradients are changed between backward() and opt.step(), as by clip_grad_norm_, a "
-                    "GradScaler or zero_grad(): most parameters have been stepped by then"
-                )
+        if step.witness is not None and not step.witness.dismiss():
+            refuse(
+                "when gradients are changed between backward() and opt.step(), as by clip_grad_norm_, a "
+                "GradScaler or zero_grad(): most parameters have been stepped by then"
+            )
         for before, now in zip(step.options, self._options(), strict=False):
             for key in (key for key in before if before[key] != now[key]):
                 refuse(f"when {key} is changed between backward() and opt.step(): set it before backward()")
@@ -291,10 +300,6 @@ class InBackward:
 
 _owners: weakref.WeakValueDictionary[int, InBackward] = weakref.WeakValueDictionary()
 """By a parameter's id, the handle that has hooked it."""
-
-
-def _version_of(grad: Tensor) -> int:
-    return grad._version + (local(grad)._version if is_sharded(grad) else 0)
 
 
 def _follow_streams(streams: set[torch.cuda.Stream], params: dict[int, Tensor]) -> None:

@@ -16,6 +16,8 @@ def refuse(cause: str) -> None:
 
 
 def check_options(optimizer: Optimizer) -> None:
+    if (cause := optimizer._check_in_backward()) is not None:
+        refuse(cause)
     for group in optimizer.param_groups:
         if group["max_grad_norm"] is not None:
             refuse("with max_grad_norm, which needs every gradient before it can step any parameter")

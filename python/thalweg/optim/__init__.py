@@ -9,24 +9,36 @@ from typing import Any
 
 import torch
 
+from thalweg.optim._adafactor import Adafactor
 from thalweg.optim._adagrad import Adadelta, Adagrad, RMSprop
 from thalweg.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam
+from thalweg.optim._custom import Custom
 from thalweg.optim._lion import Lion
+from thalweg.optim._muon import Muon
+from thalweg.optim._muon_groups import muon_groups
 from thalweg.optim._nag import NAG
+from thalweg.optim._prodigy import Prodigy
+from thalweg.optim._schedule_free import AdamWScheduleFree
 from thalweg.optim._sgd import SGD
 
 __all__ = [
     "NAG",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
+    "Custom",
     "Lion",
+    "Muon",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
+    "muon_groups",
 ]
 
 for _name in __all__:

@@ -11,6 +11,8 @@ from torch import Tensor
 from thalweg import _core
 from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.norm import GlobalNorm, NormGroup
+from thalweg._engine.scalars import Scalars
+from thalweg._engine.shards import Place
 from thalweg._engine.step import Driver, Follower, Group, Work
 from thalweg._engine.tensors import not_compiled
 from thalweg.optim import _checkpoint, _copies
@@ -39,17 +41,19 @@ class Optimizer(WithRule):
     Nothing is bound at construction: parameters, state and options may be replaced between steps.
     """
 
+    _scalars: Scalars | None = None
+
     def _set_up(self, arguments: dict[str, Any]) -> None:
         """Take a subclass constructor's `locals()`. The stock class's constructor is never called."""
         defaults = {key: value for key, value in arguments.items() if key not in ("self", "__class__")}
         params = defaults.pop("params")
         self._start(defaults.pop("grad_norm_group"))
+        # A distributed checkpoint must have every key that the live groups do, and older ones lack this.
         if defaults["master_weights"] is True:
-            del defaults[
-                "master_weights"
-            ]  # A distributed checkpoint must have every key that the live groups do.
+            del defaults["master_weights"]
         defaults |= self._fixed_options | {"thalweg_format": _core.FORMAT}
-        _core.check_defaults(self._rule, defaults)
+        self._check_group(defaults)
+        _core.check_defaults(self._rule, self._engine_group(defaults))
         torch.optim.Optimizer.__init__(self, params, defaults)
         self.param_groups[0]["skipped_steps"] = 0
 
@@ -75,7 +79,7 @@ class Optimizer(WithRule):
     def _start(self, norm_group: NormGroup, report: Tensor | None = None) -> None:
         self._norm = GlobalNorm(norm_group)
         self._driver = Driver(report)
-        self._shards: dict[int, tuple[Any, int, int, bool]] = {}
+        self._shards: dict[int, Place] = {}
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self._finish: Callable[[], None] | None = None
         """Takes the place of the step's pass, while parameters are stepped in backward."""
@@ -83,6 +87,18 @@ class Optimizer(WithRule):
 
     def _work(self, averages: list[Accumulators]) -> Work:
         return Work(self._describe, self.state, averages, self, self._rule, self.param_groups, self._shards)
+
+    def _run(self, work: Work) -> None:
+        """Take a step, or a piece of one."""
+        self._driver.run(work)
+
+    def _batched_together(self) -> list[list[Tensor]]:
+        """Parameters whose bits may depend on being stepped in one piece."""
+        return []
+
+    def _check_in_backward(self) -> str | None:
+        """Why the rule cannot step in backward, if it cannot."""
+        return None
 
     def _sampling(self) -> list[Accumulators]:
         """The averages' parts in the step that is about to be taken."""
@@ -109,7 +125,7 @@ class Optimizer(WithRule):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            _core.check_group(self._rule, self.defaults | param_group)
+            self._check_group(self.defaults | param_group)
             if param_group.get("grad_norm_group") is not None:
                 if param_group["grad_norm_group"] != self._norm.group:
                     raise ValueError("grad_norm_group is an option of the whole optimizer, not of one group")
@@ -149,7 +165,7 @@ class Optimizer(WithRule):
         work.grad_scale = getattr(self, "grad_scale", None)
         work.found_inf = found_inf if found_inf is None else torch.as_tensor(found_inf)
         try:
-            self._driver.run(work)
+            self._run(work)
         except BaseException:
             # GradScaler removes these only after a step that returns, and would multiply a stale scale in.
             for name in ("grad_scale", "found_inf"):
@@ -157,7 +173,7 @@ class Optimizer(WithRule):
             raise
 
     def _hand_over(self, pairs: list[tuple[Group, Tensor]]) -> None:
-        hand_over(self, pairs)
+        hand_over(self, pairs, self._stock)
 
     def state_dict(self) -> dict[str, Any]:
         """The state as it is held. PyTorch can load it too, unless it is 8-bit."""
@@ -165,7 +181,11 @@ class Optimizer(WithRule):
         # A flattened distributed checkpoint restores only the keys that the live groups have.
         self.param_groups[0]["skipped_steps"] = int(self.skipped_steps)
         with self.register_state_dict_post_hook(_checkpoint.export, prepend=True):  # type: ignore[arg-type]
-            return super().state_dict()
+            saved = super().state_dict()
+        if self._scalars is not None:
+            for group in saved["param_groups"]:
+                group.update(self._scalars.plain(group))
+        return saved
 
     def stock_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
         """A state dict for the stock class of this name, with 8-bit state decoded and no remainders.

@@ -57,11 +57,18 @@ def to_stock(optimizer: WithRule, state_dict: StateDict, dtype: torch.dtype | No
     groups = state_dict["param_groups"]
     if options := sorted({option for group in groups for option in optimizer._own_formula(group)}):
         raise ValueError(f"PyTorch has no {', '.join(options)}, so it could not continue this run")
-    entries = dict(state_dict["state"])
+    return decoded(optimizer, state_dict, dtype, tuple(optimizer._formula_defaults))
+
+
+def decoded(
+    optimizer: WithRule, state_dict: StateDict, dtype: torch.dtype | None, dropped: tuple[str, ...] = ()
+) -> StateDict:
+    """With plain state, and without our own options or the `dropped` ones."""
+    groups, entries = state_dict["param_groups"], dict(state_dict["state"])
     for key, (_, param) in _params(optimizer.param_groups, groups).items():
         if key in entries:
             entries[key] = optimizer._as_stock(param, entries[key], dtype)
-    ours = {*OWN_DEFAULTS, *optimizer._formula_defaults, "thalweg_format", "skipped_steps"}
+    ours = {*OWN_DEFAULTS, *dropped, "thalweg_format", "skipped_steps"}
     return {
         "state": entries,
         "param_groups": [{key: value for key, value in group.items() if key not in ours} for group in groups],
@@ -120,10 +127,10 @@ class Load:
 def _merged(optimizer: WithRule, live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     """Saved options win, as in PyTorch, except for any of ours that the user has switched on."""
     check_format(saved)
-    group = {key: live[key] for key in optimizer.defaults if key in live} | saved
+    group = {key: live[key] for key in optimizer.defaults if key in live} | optimizer._loaded_group(saved)
     group |= {key: live[key] for key, default in OWN_DEFAULTS.items() if live.get(key, default) != default}
     group |= optimizer._fixed_options | {"thalweg_format": _core.FORMAT}
-    _core.check_group(optimizer._rule, group)
+    optimizer._check_group(group)
     return group
 
 

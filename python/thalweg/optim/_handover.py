@@ -9,12 +9,14 @@ from torch import Tensor
 from thalweg.optim._rule import WithRule
 
 
-def hand_over(optimizer: WithRule, pairs: list[tuple[dict[str, Any], Tensor]]) -> None:
-    """Step these (group, parameter) pairs with the stock class's step, and fire no hook."""
+def hand_over(
+    optimizer: WithRule, pairs: list[tuple[dict[str, Any], Tensor]], kind: type[torch.optim.Optimizer] | None
+) -> None:
+    """Step these (group, parameter) pairs with a stock class's step, and fire no hook."""
     groups: dict[int, dict[str, Any]] = {}
     for group, param in pairs:
         if id(group) not in groups:
-            _check(optimizer, group, param)
+            _check(optimizer, group, param, kind is not None)
             groups[id(group)] = {**group, "params": [], "fused": None}
         groups[id(group)]["params"].append(param)
         if param.is_conj() or param.is_neg():
@@ -23,15 +25,15 @@ def hand_over(optimizer: WithRule, pairs: list[tuple[dict[str, Any], Tensor]]) -
         if entry := optimizer.state.get(param):
             optimizer.state[param] = optimizer._as_stock(param, entry)
 
-    assert optimizer._stock is not None
-    stock = object.__new__(optimizer._stock)
+    assert kind is not None
+    stock = object.__new__(kind)
     vars(stock).update(defaults=optimizer.defaults, param_groups=list(groups.values()), state=optimizer.state)
     with torch.set_grad_enabled(any(group["differentiable"] for group in groups.values())):
-        inspect.unwrap(optimizer._stock.step)(stock)
+        inspect.unwrap(kind.step)(stock)
 
 
-def _check(optimizer: WithRule, group: dict[str, Any], param: Tensor) -> None:
-    options = optimizer._own_formula(group)
+def _check(optimizer: WithRule, group: dict[str, Any], param: Tensor, has_stock: bool) -> None:
+    options = optimizer._own_formula(group) if has_stock else [type(optimizer).__name__]
     options += [
         f"{key}={group[key]!r}"
         for key, off in (("max_grad_norm", None), ("state_bits", 32), ("master_weights", True))

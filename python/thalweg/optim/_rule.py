@@ -25,6 +25,17 @@ class WithRule(torch.optim.Optimizer):
     """Our options that change the formula, with the values that give PyTorch's."""
     _fixed_options: ClassVar[dict[str, Any]] = {}
 
+    def _engine_group(self, group: Group) -> Group:
+        """The group as the engine is to read it."""
+        return group
+
+    def _check_group(self, group: Group) -> None:
+        _core.check_group(self._rule, self._engine_group(group))
+
+    def _loaded_group(self, saved: Group) -> Group:
+        """A saved group's options under our names."""
+        return saved
+
     def _conformed(self, group: Group, param: Tensor, entry: Entry) -> Entry:
         """Return the state in the form that the engine steps, or new state if there is none."""
         fresh = all(value is None for value in entry.values())

@@ -17,8 +17,8 @@ THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const
   static_assert(max_states == 3);
   Weights<V> weights(at, job);
   Elements<V, Variant::grad_part, V.grad> grads(at, job.grad);
-  State<V, 0> first(at, job);
-  State<V, 1> second(at, job);
+  std::conditional_t<V.by_row, Factor<V, 0>, State<V, 0>> first(at, job);
+  std::conditional_t<V.by_row, Factor<V, 1>, State<V, 1>> second(at, job);
   State<V, 2> third(at, job);
   weights.arrange(at);
   grads.arrange(at);
@@ -26,7 +26,8 @@ THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const
   second.arrange(at);
   third.arrange(at);
 
-  using Stage = core::Stage<std::variant_alternative_t<V.rule, Rule>, Working<V>>;
+  using R = std::variant_alternative_t<V.rule, Rule>;
+  using Stage = core::Stage<R, Working<V>>;
   Stage stage = reinterpret_cast<const Stage&>(constants.stage);
   const auto noise = at.draw(constants.fine_noise);
   const auto step_pair = [&](int j) {
@@ -36,8 +37,10 @@ THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const
     stage(w[0], g[0], state[0][0], state[1][0], state[2][0]);
     stage(w[1], g[1], state[0][1], state[1][1], state[2][1]);
     weights.set(j, w, noise[j]);
-    first.set(j, state[0], noise[j]);
-    second.set(j, state[1], noise[j]);
+    if constexpr (!rules::Factored<R>) {
+      first.set(j, state[0], noise[j]);
+      second.set(j, state[1], noise[j]);
+    }
     third.set(j, state[2], noise[j]);
     return w;
   };
@@ -52,8 +55,10 @@ THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const
   }
 
   weights.store(at, job);
-  first.store(at, job, constants);
-  second.store(at, job, constants);
+  if constexpr (!rules::Factored<R>) {
+    first.store(at, job, constants);
+    second.store(at, job, constants);
+  }
   third.store(at, job, constants);
   return stepped;
 }

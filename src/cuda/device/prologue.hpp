@@ -8,6 +8,23 @@
 
 namespace thalweg::cuda {
 
+/// With the options that live on the GPU as they are now.
+template <class R>
+THALWEG_INLINE R rule_in(const Options& options) {
+  const auto refresh = [](double& option, const ScalarView& live) {
+    if (live.data != nullptr) {
+      option = core::read(live);
+    }
+  };
+  R rule = reinterpret_cast<const R&>(options.rule);
+  refresh(rule.lr, options.lr);
+  if constexpr (requires { rule.betas; }) {
+    refresh(rule.betas[0], options.betas[0]);
+    refresh(rule.betas[1], options.betas[1]);
+  }
+  return rule;
+}
+
 template <int Pieces>
 THALWEG_INLINE void upload(const UploadArguments<Pieces>& arguments) {
   if (const auto i = static_cast<int>(blockIdx.x * threads_per_block + threadIdx.x); i < arguments.count) {
@@ -21,6 +38,14 @@ THALWEG_INLINE void decide(const DecideArguments& arguments) {
   }
 }
 
+template <int Index>
+THALWEG_INLINE void advance(const AdvanceArguments& arguments) {
+  if (threadIdx.x == 0 && !arguments.verdict->skip) {
+    rule_in<std::variant_alternative_t<Index, Rule>>(arguments.options)
+        .advance(arguments.scalars, arguments.sums);
+  }
+}
+
 /// One thread for each job. It leaves alone those of other rules. `Bytes` is the rule's size on the host.
 template <int Index, std::size_t Bytes>
 THALWEG_INLINE void prologue(const PrologueArguments& arguments) {
@@ -31,18 +56,7 @@ THALWEG_INLINE void prologue(const PrologueArguments& arguments) {
   if (j >= arguments.count || arguments.jobs[j].rule != Index || (verdict != nullptr && verdict->skip)) {
     return;
   }
-  const auto refresh = [](double& option, const ScalarView& live) {
-    if (live.data != nullptr) {
-      option = core::read(live);
-    }
-  };
-  const Options& options = arguments.options[j];
-  R rule = reinterpret_cast<const R&>(options.rule);
-  refresh(rule.lr, options.lr);
-  if constexpr (requires { rule.betas; }) {
-    refresh(rule.betas[0], options.betas[0]);
-    refresh(rule.betas[1], options.betas[1]);
-  }
+  const R rule = rule_in<R>(arguments.options[j]);
   const core::Job& job = arguments.jobs[j];
   rules::Counters counters = core::next_counters(job);
   core::write_stage(rule, job, counters, verdict != nullptr ? verdict->grad_factor : 1,

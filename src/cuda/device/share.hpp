@@ -23,6 +23,7 @@ struct Position {
   R run;
   Turn<R, V.taps == 0 ? 1 : V.taps, V.grad == DType::float64 ? 8 : sizeof(Working<V>)> turn;
   unsigned block;
+  unsigned row, column;  ///< Of the block's first element.
 
   /// A block past the last is empty. Its threads go round too, since a warp's exchanges need all of it.
   THALWEG_INLINE static Position of(const Layout& layout, const std::int64_t* geometry, unsigned wanted) {
@@ -32,7 +33,11 @@ struct Position {
     const auto lacking = static_cast<int>(in_row + 1 < layout.per_row ? 0 : layout.shortfall);
     const int count = wanted < layout.blocks ? block_size - lacking : 0;
     const std::int64_t first = std::int64_t{block} * block_size - std::int64_t{row} * layout.shortfall;
-    return {R::of(geometry, first, count), {layout, row, in_row * block_size, count}, block};
+    return {R::of(geometry, first, count),
+            {layout, row, in_row * block_size, count},
+            block,
+            row,
+            in_row * block_size};
   }
 
   [[nodiscard]] THALWEG_INLINE Noises draw(const formats::Noise& noise) const {
@@ -247,6 +252,35 @@ class State {
   Elements<V, Variant::first_state_part + I, traits_of(F).dtype> elements_;
   float scale_;
   std::array<Halves, V.width / 2> rounded_;
+};
+
+/// Factor I of one matrix: that of the block's row, or those of its columns.
+template <Variant V, int I>
+class Factor {
+  using R = typename Position<V>::R;
+  using T = Working<V>;
+
+  THALWEG_INLINE static auto fetch(const Position<V>& at, const Operand& operand) {
+    if constexpr (I == 0) {
+      return at.run.has_packet(0) ? in_global_memory(static_cast<const T*>(operand.data))[at.row] : T{};
+    } else {
+      return R{nullptr, at.column + R::lane() * R::packet, at.run.available}.template read<T>(operand);
+    }
+  }
+
+ public:
+  THALWEG_INLINE Factor(const Position<V>& at, const core::Job& job) : fetched_(fetch(at, job.state[I])) {}
+  THALWEG_INLINE void arrange(const Position<V>& /*at*/) {}
+  [[nodiscard]] THALWEG_INLINE Two<V> get(int j) const {
+    if constexpr (I == 0) {
+      return {fetched_, fetched_};
+    } else {
+      return {R::template get<T>(fetched_, 2 * j), R::template get<T>(fetched_, 2 * j + 1)};
+    }
+  }
+
+ private:
+  decltype(fetch(std::declval<Position<V>>(), Operand{})) fetched_;
 };
 
 template <Variant V, int I>

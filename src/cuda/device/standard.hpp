@@ -42,6 +42,8 @@ template <>
 struct numeric_limits<double> {
   static constexpr double max() { return 0x1.fffffffffffffp1023; }
   static constexpr double lowest() { return -max(); }
+  /// NVRTC has no such constant. Only the ranges and defaults of options name it, and a GPU reads neither.
+  static constexpr double infinity() { return max(); }
 };
 
 template <class T, size_t N>
@@ -67,11 +69,16 @@ class optional {
   constexpr optional(T value) : value_(value), present_(true) {}
   constexpr explicit operator bool() const { return present_; }
   constexpr const T& operator*() const { return value_; }
+  [[nodiscard]] constexpr T value_or(T other) const { return present_ ? value_ : other; }
 
  private:
   T value_{};
   bool present_ = false;
 };
+
+/// Only declarations name it.
+template <class T>
+class span;
 
 /// Only a list of types.
 template <class... Types>

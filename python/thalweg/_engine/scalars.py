@@ -1,0 +1,54 @@
+"""The numbers that a rule keeps for a whole group, such as Prodigy's `d`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thalweg import _core
+
+
+class Scalars:
+    """The engine advances them on its own device, and the groups show them.
+
+    There they are Python numbers, or on a GPU 0-d tensors, so that no step waits. What is put in a group
+    counts.
+    """
+
+    def __init__(self, rule: str, *, shared: bool) -> None:
+        self.names = _core.scalars_of(rule)
+        self._shared = shared
+        self._numbers = torch.empty(0, dtype=torch.float64, device="cpu")
+        self._shown: list[list[Any]] = []
+
+    def _in(self, groups: list[dict[str, Any]]) -> list[list[Any]]:
+        return [
+            [group.get(name, 0) for name in self.names] for group in (groups[:1] if self._shared else groups)
+        ]
+
+    def for_step(self, groups: list[dict[str, Any]], device: torch.device) -> Tensor:
+        rows = self._in(groups)
+        ids = [[list(map(id, row)) for row in each] for each in (rows, self._shown)]
+        if ids[0] != ids[1] or self._numbers.device != device:
+            padding = [0.0] * (_core.MAX_SCALARS - len(self.names))
+            numbers = torch.tensor(
+                [[*map(float, row), *padding] for row in rows], dtype=torch.float64, device="cpu"
+            )
+            if (self._numbers.shape, self._numbers.device) == (numbers.shape, device):
+                self._numbers.copy_(numbers)  # A captured graph has its address.
+            else:
+                with torch.inference_mode(mode=False):
+                    self._numbers = numbers.to(device, copy=True)
+        return self._numbers
+
+    def show(self, groups: list[dict[str, Any]]) -> None:
+        on_gpu = self._numbers.is_cuda
+        rows = [row.unbind() for row in self._numbers.clone()] if on_gpu else self._numbers.tolist()
+        for index, group in enumerate(groups):
+            row = dict(zip(self.names, rows[0 if self._shared else index], strict=False))
+            group.update(row if on_gpu else self.plain(row))
+        self._shown = self._in(groups)
+
+    def plain(self, group: dict[str, Any]) -> dict[str, float]:
+        """Those of a group, as Python numbers."""
+        return {name: (int if name == "k" else float)(group[name]) for name in self.names if name in group}

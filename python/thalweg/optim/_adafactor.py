@@ -1,0 +1,114 @@
+"""Adafactor, in PyTorch's form and in transformers'. docs/rules.md has the equations."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from thalweg._engine.norm import NormGroup
+from thalweg._engine.state import Entry
+from thalweg._engine.step import Group
+from thalweg.optim import _checkpoint
+from thalweg.optim._base import Optimizer
+
+_OPTIONS = {"clip_threshold": "d", "decay_rate": "beta2_decay"}
+_STATE = {
+    "exp_avg_sq_row": ("row_var", -1),
+    "exp_avg_sq_col": ("col_var", -2),
+    "exp_avg_sq": ("variance", None),
+}
+"""By transformers' key: PyTorch's, and the dimension of length 1 that it has more."""
+
+
+class Adafactor(Optimizer, torch.optim.Adafactor):
+    """Adafactor (Shazeer and Stern 2018), whose state is a number for each row and each column.
+
+    By default it is PyTorch's, whose steps are relative to the size of each tensor's weights.
+    `scale_parameter=False` gives the absolute form of transformers, which its `Trainer` runs. That form also
+    takes transformers' names: `clip_threshold` for `d`, `decay_rate` for `beta2_decay`, and `beta1` for
+    momentum.
+
+    Example:
+        >>> opt = thalweg.optim.Adafactor(model.parameters(), lr=1e-4, scale_parameter=False)
+    """
+
+    _rule = "Adafactor"
+    _stock = torch.optim.Adafactor
+    _formula_defaults: ClassVar[dict[str, Any]] = {"scale_parameter": True, "beta1": None}
+    _fixed_options: ClassVar[dict[str, Any]] = {"differentiable": False}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        scale_parameter: bool = True,
+        beta1: float | None = None,
+        clip_threshold: float | None = None,
+        decay_rate: float | None = None,
+        relative_step: bool | None = None,
+        warmup_init: bool = False,
+        capturable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        state_bits: int = 32,
+        master_weights: bool = True,
+        grad_norm_group: NormGroup = None,
+    ) -> None:
+        self._set_up(_with_our_names(locals()))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and not {*_OPTIONS, "relative_step", "warmup_init"}.isdisjoint(
+            param_group
+        ):
+            param_group = _with_our_names({"scale_parameter": self.defaults["scale_parameter"]} | param_group)
+        super().add_param_group(param_group)
+
+    def _loaded_group(self, saved: Group) -> Group:
+        return _with_our_names(saved)
+
+    def _conformed(self, group: Group, param: Tensor, entry: Entry) -> Entry:
+        entry.pop("RMS", None)
+        for theirs, (ours, dim) in _STATE.items():
+            if isinstance(value := entry.pop(theirs, None), Tensor):
+                entry[ours] = value if dim is None or value.ndim == 0 else value.unsqueeze(dim)
+        return super()._conformed(group, param, entry)
+
+    def stock_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        """A state dict for PyTorch's Adafactor, or with `scale_parameter=False` for transformers'."""
+        if any(group["scale_parameter"] for group in self.param_groups):
+            return super().stock_state_dict(dtype)
+        saved = _checkpoint.decoded(self, self.state_dict(), dtype or torch.float32)
+        for group in saved["param_groups"]:
+            if group["maximize"]:
+                raise ValueError("transformers has no maximize=True, so it could not continue this run")
+            group |= {theirs: group.pop(ours) for theirs, ours in _OPTIONS.items()}
+            eps = (1e-30 if group["eps"][0] is None else group["eps"][0], group["eps"][1])
+            group |= {"eps": eps, "relative_step": False, "warmup_init": False}
+        for entry in saved["state"].values():
+            entry |= {"step": int(entry["step"]), "RMS": 0}
+            for theirs, (ours, dim) in _STATE.items():
+                if ours in entry:
+                    entry[theirs] = entry.pop(ours) if dim is None else entry.pop(ours).squeeze(dim)
+        return saved
+
+
+def _with_our_names(given: dict[str, Any]) -> dict[str, Any]:
+    options = dict(given)
+    relative, warms_up = options.pop("relative_step", None), options.pop("warmup_init", False)
+    if relative or warms_up or (relative is not None and options.get("scale_parameter")):
+        raise ValueError(
+            "of transformers' forms of Adafactor, only the one with scale_parameter=False and "
+            "relative_step=False is here. For relative steps, leave both out: that is PyTorch's form"
+        )
+    for theirs, ours in _OPTIONS.items():
+        if (value := options.pop(theirs, None)) is not None:
+            options[ours] = value
+    return options

@@ -1,0 +1,157 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from forms import assert_identical, parameter, snapshot, step
+from peers import assert_on_path, params_of, train
+from thalweg import optim
+
+
+def by_singular_values(matrix):
+    """The iteration acts on each singular value alone."""
+    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "matrices", "scale"),
+    [
+        ((20, 50), {}, (1, 20, 50), 1),
+        ((45, 20), {}, (1, 45, 20), 1.5),
+        ((45, 20), {"transposed": True}, (1, 45, 20), 1),
+        ((20, 45), {"transposed": True}, (1, 20, 45), 1.5),
+        ((20, 45), {"adjust_lr_fn": "spectral_unclamped"}, (1, 20, 45), 2 / 3),
+        ((20, 100), {"adjust_lr_fn": "match_rms_adamw"}, (1, 20, 100), 2),
+        ((72, 2, 3, 3), {}, (1, 72, 18), 2),
+        ((6, 4, 5), {"stacked": False}, (1, 6, 20), 1),
+        ((3, 2, 16, 4), {"stacked": True}, (6, 16, 4), 2),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_a_step_is_the_orthogonalised_gradient(shape, options, matrices, scale, dtype, tolerance):
+    start, grad = torch.randn(2, *shape)
+    weights = parameter(start)
+    step(optim.Muon([weights], lr=0.1, ns_dtype=dtype, **options), grad)
+    direction = torch.stack([by_singular_values(one) for one in grad.double().view(matrices)]).view(shape)
+    assert_on_path([weights], [0.99 * start - 0.1 * scale * direction], [0.99 * start], tolerance)
+
+
+def test_adamw_groups_share_the_clip_and_the_scheduler(device):
+    starts = [torch.randn(30, 20), torch.randn(70, 64), torch.randn(30)]
+    ours, theirs = ([parameter(start, where) for start in starts] for where in (device, "cpu"))
+    groups = [{"params": ours[:1]}, {"params": ours[1:], "use_muon": False, "lr": 1e-3}]
+    optimizer = optim.Muon(groups, lr=0.02, max_grad_norm=1e-4)
+    stock = torch.optim.Muon(theirs[:1], lr=0.02), torch.optim.AdamW(theirs[1:], 1e-3, (0.9, 0.95), 1e-7, 0.1)
+    schedules = [torch.optim.lr_scheduler.ExponentialLR(one, 0.8) for one in (optimizer, *stock)]
+    for number in range(5):
+        train(optimizer, 1, first=number)
+        for mine, other in zip(ours, theirs, strict=True):
+            other.grad = mine.grad.to("cpu", copy=True)
+        nn.utils.clip_grad_norm_(theirs, 1e-4)
+        for one in (*stock, *schedules):
+            one.step()
+    assert_on_path(ours[:1], theirs[:1], starts[:1], 0.03)
+    assert_on_path(ours[1:], theirs[1:], starts[1:], 1e-3)
+    before = snapshot(optimizer)
+    train(optimizer, 1, before=lambda params: params[2].grad.fill_(math.inf))
+    assert_identical(snapshot(optimizer), before)
+    with pytest.raises(ValueError, match="PyTorch has no use_muon=False"):
+        optimizer.stock_state_dict()
+
+
+def test_what_the_engine_cannot_address_goes_to_pytorch():
+    class Odd(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_function__(func, types, args, kwargs)
+
+    starts = [torch.randn(8, 6), torch.randn(8)]
+    runs = [start.clone().as_subclass(Odd) for start in starts], list(map(parameter, starts))
+    for params in runs:
+        train(optim.Muon([{"params": params[:1]}, {"params": params[1:], "use_muon": False}]), 3)
+    assert_on_path(*runs, starts, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((5,), {}, "use_muon=False"),
+        ((2, 3, 4), {}, "stacked=True"),
+        ((2, 2), {"ns_steps": 100}, "ns_steps is 100"),
+        ((2, 2), {"adjust_lr_fn": "rms"}, "adjust_lr_fn is 'rms'"),
+        ((2, 2), {"weight_decay": -1}, "weight_decay is -1"),
+    ],
+)
+def test_bad_input_is_named(shape, options, message):
+    with pytest.raises(ValueError, match=message):
+        optim.Muon([parameter(torch.ones(shape))], **options)
+
+
+def kinds_in(model, **options):
+    names = {param: name for name, param in model.named_parameters()}
+    optimizer = optim.Muon(optim.muon_groups(model, **options), lr=0.02)
+    assert len(params_of(optimizer)) == sum(param.requires_grad for param in names)
+    train(optimizer, 1)
+
+    def kind(group):
+        if not group["use_muon"]:
+            return "table" if group["weight_decay"] else "vector"
+        return "transposed" if group["transposed"] else "stack" if group["stacked"] else "matrix"
+
+    return {names[param]: kind(group) for group in optimizer.param_groups for param in group["params"]}
+
+
+def named(kinds, kind):
+    return {".".join(name.split(".")[-2:]).removesuffix(".weight") for name in kinds if kinds[name] == kind}
+
+
+def test_groups_of_transformers_models():
+    transformers = pytest.importorskip("transformers")
+    gpt2 = transformers.GPT2Config(
+        n_layer=1, n_embd=16, n_head=2, vocab_size=50, n_positions=8, bos_token_id=0, eos_token_id=0
+    )
+    kinds = kinds_in(transformers.GPT2LMHeadModel(gpt2))
+    assert (named(kinds, "table"), named(kinds, "transposed")) == (
+        {"wte", "wpe"},
+        {"c_attn", "c_proj", "c_fc"},
+    )
+    assert named(kinds_in(transformers.GPT2ForSequenceClassification(gpt2)), "table") == {
+        "wte",
+        "wpe",
+        "score",
+    }
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    mixtral = transformers.MixtralConfig(**sizes, num_key_value_heads=2, vocab_size=50, num_local_experts=3)
+    kinds = kinds_in(transformers.MixtralForCausalLM(mixtral))
+    assert named(kinds, "table") == {"embed_tokens", "lm_head"}
+    assert named(kinds, "stack") == {"experts.gate_up_proj", "experts.down_proj"}
+
+
+def test_groups_of_a_vision_transformer():
+    timm = pytest.importorskip("timm")
+    model = timm.models.VisionTransformer(img_size=16, patch_size=4, embed_dim=12, depth=1, num_heads=2)
+    kinds = kinds_in(model)
+    assert (named(kinds, "table"), named(kinds, "matrix")) == (
+        {"pos_embed", "head"},
+        {"proj", "qkv", "fc1", "fc2"},
+    )
+    assert kinds["cls_token"] == "vector"
+
+
+def test_groups_of_a_plain_model():
+    model = nn.Sequential(
+        nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 6, 3)),
+        nn.LayerNorm((6, 5)),
+        nn.Linear(5, 5),
+        nn.Linear(5, 5),
+        nn.Linear(5, 3),
+    )
+    model[2].requires_grad_(False)
+    kinds = kinds_in(model)
+    assert (named(kinds, "matrix"), named(kinds, "table")) == ({"weight.original1", "3"}, {"4"})
+    assert named(kinds_in(model, head=model[3]), "table") == {"3"}
