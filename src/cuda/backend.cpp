@@ -209,6 +209,9 @@ class CudaBackend final : public core::Backend {
   void load_options(std::span<const Group> groups) {
     std::size_t bytes = 0;
     for (const Group& group : groups) {
+      if (!scalars_of(group.rule).empty()) {
+        launcher_.expect(Advance{static_cast<std::int32_t>(group.rule.index())});
+      }
       bytes = std::max(bytes, std::visit([](const auto& rule) { return sizeof rule; }, group.rule));
     }
     bytes += offsetof(Options, rule);
@@ -235,6 +238,7 @@ class CudaBackend final : public core::Backend {
       });
       if (launch.first != launch.end) {
         launch.kernel = launcher_.expect(phase);
+        launcher_.expect(Common::sum_pairs);
         launcher_.expect(Common::totals);
         device_pairs_ =
             pairs_.reserve<double>(launcher_, phase >= core::Phase::updates ? 2 * chunks_of(launch) : 0);

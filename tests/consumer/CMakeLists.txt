@@ -23,5 +23,8 @@ if(AS_CUDA)  # As a project with kernels of its own would include the headers.
   set(CMAKE_CUDA_ARCHITECTURES 80)
   enable_language(CUDA)
   set_source_files_properties(main.cpp PROPERTIES LANGUAGE CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)  # It has no C++20 flag for nvcc, and says nothing.
+    target_compile_options(consumer PRIVATE -std=c++20)
+  endif()
   set_target_properties(consumer PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 80 COMPILE_WARNING_AS_ERROR ON)
 endif()

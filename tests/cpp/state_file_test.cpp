@@ -57,6 +57,40 @@ struct Training {
   }
 };
 
+/// One matrix under each rule that keeps sums or scalars.
+struct WithScalars {
+  std::array<std::array<double, 6>, 3> weights{};
+  std::array<double, 6> grad{1, -2, 3, 4, 5, -6};
+  Optimizer optimizer{Adafactor{}};
+
+  WithScalars() {
+    optimizer.add_group(AdamWScheduleFree{.warmup_steps = 4});
+    optimizer.add_group(Prodigy{.d0 = 0.01});
+    for (std::size_t g = 0; g < weights.size(); ++g) {
+      optimizer.add(std::to_string(g), TensorView(std::span(weights[g])).with_shape(Dims{2, 3}),
+                    std::span(grad), g);
+    }
+  }
+
+  void train_to(std::int64_t steps) {
+    while (optimizer.steps() < steps) {
+      optimizer.step();
+    }
+  }
+};
+
+TEST(StoredScalars, StillOpen) {
+  WithScalars whole;
+  WithScalars resumed;
+  resumed.optimizer.load(fixtures / "optimizer-scalars-v2.thalweg", with_weights);
+  EXPECT_THAT(resumed.optimizer.state("1", "k"), ElementsAre(3));
+  whole.train_to(5);
+  resumed.train_to(5);
+  for (std::size_t g = 0; g < whole.weights.size(); ++g) {
+    EXPECT_THAT(resumed.weights[g], Pointwise(DoubleNear(1e-12), whole.weights[g]));
+  }
+}
+
 THALWEG_ON_DEVICES(Resuming);
 
 TEST_P(Resuming, IsBitIdenticalForEveryRuleAndFormat) {

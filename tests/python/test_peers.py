@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -172,6 +173,20 @@ def test_it_resumes_bit_for_bit(peer, dtype, options, how):
     for optimizer in (whole, resumed):
         train(optimizer, 3, first=3)
     assert_identical(snapshot(resumed), snapshot(whole))
+
+
+@for_peers(
+    lambda peer: peer.name in ("adafactor", "absolute-momentum", "schedule-free-warm", "prodigy", "muon")
+)
+def test_stored_state_still_opens(peer):
+    """It is from after three steps, and Schedule-Free's from after `eval()` too."""
+    file = torch.load(Path(__file__).parents[1] / "fixtures/more-rules-2.pt", weights_only=True)[peer.name]
+    optimizer = peer.make([parameter(file["weights"])])
+    optimizer.load_state_dict(file["state_dict"])
+    assert_identical(optimizer.state_dict()["state"], file["state_dict"]["state"])
+    getattr(optimizer, "train", bool)()
+    train(optimizer, 2, first=3)
+    assert_on_path(params_of(optimizer), [file["two_steps_on"]], [file["weights"]], max(peer.tolerance, 0.01))
 
 
 @for_peers()

@@ -9,6 +9,7 @@ from torch import nn
 
 import thalweg
 from forms import assert_identical
+from peers import for_peers
 from thalweg import optim
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -67,6 +68,40 @@ def test_hugging_face_trainer(tmp_path):
             callbacks=[SaveAverage(ema, resume)],
         ).train(resume_from_checkpoint=resume)
         return outcome(model, optimizer, ema)
+
+    straight = run("straight")
+    assert_identical(run("resumed", str(tmp_path / "straight/checkpoint-3")), straight)
+
+
+@for_peers()
+def test_other_rules_resume_under_the_trainer(peer, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    def run(folder, resume=None):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=70, **sizes)).bfloat16()
+        params = optim.muon_groups(model) if peer.name == "muon" else model.parameters()
+        optimizer = peer.ours(params, **peer.options, max_grad_norm=0.5, state_bits=8)
+        rows = [{"input_ids": row, "labels": row} for row in torch.randint(70, (12, 8))]
+        arguments = transformers.TrainingArguments(
+            tmp_path / folder,
+            use_cpu=True,
+            per_device_train_batch_size=2,
+            max_steps=STEPS,
+            warmup_steps=2,
+            max_grad_norm=0,
+            eval_strategy="steps",
+            eval_steps=3,
+            save_steps=3,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=rows, eval_dataset=rows, optimizers=(optimizer, None)
+        )
+        trainer.train(resume_from_checkpoint=resume)
+        return model.state_dict(), optimizer.state_dict()["state"]
 
     straight = run("straight")
     assert_identical(run("resumed", str(tmp_path / "straight/checkpoint-3")), straight)
