@@ -22,14 +22,30 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 
 def orthogonalise(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
-    """Take a stack of matrices, which is overwritten. The Gram matrix is that of the shorter side."""
+    """Take a stack of matrices, which is overwritten. The Gram matrix is that of the shorter side.
+
+    A step is X = (a + P)X, where P is a polynomial of the Gram matrix. If one side is twice the other or
+    more, it is cheaper to work out the next P from this one, and apply both steps to X at once. In bf16 that
+    is about as accurate as single steps, and three at once are not.
+    """
     a, b, c = coefficients
     x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=eps))
     tall = x.shape[1] > x.shape[2]
-    for _ in range(steps):
+    in_pairs = max(x.shape[1:]) >= 2 * min(x.shape[1:])
+    while steps > 0:
         gram = torch.bmm(x.mT, x) if tall else torch.bmm(x, x.mT)
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
+        constant, polynomial = a, torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        steps -= 1
+        if in_pairs and steps > 0:
+            half = torch.baddbmm(gram, gram, polynomial, beta=a)
+            gram = torch.baddbmm(half, polynomial, half, beta=a)
+            second = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            constant, polynomial = (
+                a * a,
+                torch.baddbmm(polynomial, second, polynomial, beta=a).add_(second, alpha=a),
+            )
+            steps -= 1
+        x = torch.baddbmm(x, *((x, polynomial) if tall else (polynomial, x)), beta=constant)
     return x
 
 
