@@ -27,14 +27,14 @@ def _muon(model: Any, rate: float) -> optim.Muon:
 
 
 RULES: dict[str, tuple[float, Callable[[Any, float], Any]]] = {
-    "AdamW": (3e-3, lambda model, rate: optim.AdamW(model.parameters(), rate, (0.9, 0.95), **SHARED)),
+    "AdamW": (1.5e-3, lambda model, rate: optim.AdamW(model.parameters(), rate, (0.9, 0.95), **SHARED)),
     "Muon": (6e-3, _muon),
     "Adafactor": (
-        6e-3,
+        1.5e-3,
         lambda model, rate: optim.Adafactor(model.parameters(), rate, scale_parameter=False, **SHARED),
     ),
     "Schedule-Free": (
-        6e-3,
+        3e-3,
         lambda model, rate: optim.AdamWScheduleFree(
             model.parameters(), rate, (0.9, 0.95), warmup_steps=WARM_UP, **SHARED
         ),
