@@ -27,18 +27,32 @@ _SECOND_BACKWARD = "with a second backward() before opt.step(), as in gradient a
 def step_in_backward(
     model: nn.Module, optimizer: torch.optim.Optimizer, *, bucket_bytes: int | None = None
 ) -> "InBackward":
-    """Step parameters during `backward()`, and free their gradients. The training loop stays as it is.
+    """Save the gradients' memory by running the optimizer step during `backward()`.
 
-    `optimizer.step()` ends the step, and the result has the bits of an ordinary one. Whatever would make it
-    differ raises RuntimeError: clipping, a GradScaler, DDP, or a second `backward()` before the step.
+    Parameters are updated as their gradients become ready, and those gradients are then freed. The training
+    loop stays as it is: `optimizer.step()` finishes the step, and the result matches an ordinary one bit for
+    bit. docs/memory.md has more.
 
     Args:
-        model: The module that is trained.
-        optimizer: A Thalweg optimizer.
-        bucket_bytes: How much gradient to gather before stepping. By default 4 MiB, or 32 MiB on a GPU.
+        model: The model to train.
+        optimizer: An optimizer from `thalweg.optim`, other than Prodigy or look-ahead NAG.
+        bucket_bytes: How many bytes of gradients to collect before each update. By default 4 MiB, or 32 MiB
+            on a GPU.
 
     Returns:
         A handle, whose `remove()` goes back to ordinary steps. It is also a context manager.
+
+    Raises:
+        RuntimeError: Now or during training, for anything that would change the result, such as gradient
+            clipping, gradient accumulation, a `GradScaler`, DDP or FSDP1.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.AdamW(model.parameters())
+        >>> handle = thalweg.step_in_backward(model, opt)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+        >>> handle.remove()
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
@@ -71,7 +85,23 @@ class _Step:
 
 
 class InBackward:
-    """See `step_in_backward`. The optimizer keeps it alive."""
+    """The handle that `step_in_backward` returns. Call that function instead of this constructor.
+
+    Call `remove()`, or leave a `with` block, to go back to ordinary steps. Dropping the handle does not do
+    that, because the optimizer keeps it alive.
+
+    Args:
+        model, optimizer, bucket_bytes: As for `step_in_backward`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.AdamW(model.parameters())
+        >>> with thalweg.step_in_backward(model, opt):
+        ...     model(torch.randn(8, 4)).square().mean().backward()
+        ...     opt.step()
+        >>> model.weight.grad is None
+        True
+    """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, bucket_bytes: int | None) -> None:
         if optimizer._finish is not None:
@@ -92,7 +122,7 @@ class InBackward:
         optimizer._finish = self._finish
 
     def remove(self) -> None:
-        """Go back to ordinary steps. A step that has begun is ended first."""
+        """Go back to ordinary optimizer steps. A step that `backward()` has begun is finished first."""
         if self._optimizer._finish != self._finish:
             return
         try:

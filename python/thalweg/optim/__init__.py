@@ -1,4 +1,4 @@
-"""Stand-ins for the classes of `torch.optim`.
+"""Fused drop-in replacements for the optimizers of `torch.optim`, and a few that it lacks.
 
 Any other name, such as `lr_scheduler` or `LBFGS`, is PyTorch's own, so `from thalweg import optim` can
 replace `from torch import optim`.
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from thalweg.optim import _base, _docs
 from thalweg.optim._adafactor import Adafactor
 from thalweg.optim._adagrad import Adadelta, Adagrad, RMSprop
 from thalweg.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam
@@ -43,6 +44,10 @@ __all__ = [
 
 for _name in __all__:
     globals()[_name].__module__ = __name__  # Pickles then name the public module.
+
+for _public in (_base.Optimizer, *(globals()[_name] for _name in __all__)):
+    if isinstance(_public, type):
+        _docs.add_shared_arguments(_public)
 
 for _name in ("lr_scheduler", "swa_utils"):
     sys.modules[f"{__name__}.{_name}"] = getattr(torch.optim, _name)  # For `from thalweg.optim.NAME import`.

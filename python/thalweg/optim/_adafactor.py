@@ -22,15 +22,31 @@ _STATE = {
 
 
 class Adafactor(Optimizer, torch.optim.Adafactor):
-    """Adafactor (Shazeer and Stern 2018), whose state is a number for each row and each column.
+    """Adafactor, which saves memory by factoring Adam's second moment (Shazeer and Stern 2018).
 
-    By default it is PyTorch's, whose steps are relative to the size of each tensor's weights.
-    `scale_parameter=False` gives the absolute form of transformers, which its `Trainer` runs. That form also
-    takes transformers' names: `clip_threshold` for `d`, `decay_rate` for `beta2_decay`, and `beta1` for
-    momentum.
+    A matrix's state is one number for each row and each column. By default this is a drop-in replacement for
+    `torch.optim.Adafactor`. With `scale_parameter=False` it is the Adafactor of Hugging Face's `Trainer`.
+
+    Args:
+        lr: The learning rate. With `scale_parameter=True`, step t uses `min(lr, 1 / sqrt(t))`.
+        beta2_decay: Step t enters the averages of squared gradients with the weight `t ** beta2_decay`.
+        eps: Two small constants. The first keeps the denominator above 0: None means float32's epsilon
+            (float64's for float64 weights), or 1e-30 with `scale_parameter=False`. The second is the smallest
+            weight scale that `scale_parameter` uses.
+        d: Updates are clipped to this root mean square, before the learning rate is applied.
+        weight_decay: Decoupled weight decay: each step multiplies the weights by `1 - lr * weight_decay`.
+        scale_parameter: Multiply the learning rate by the root mean square of each tensor's weights, as
+            PyTorch does. False uses `lr` as it is.
+        beta1: The momentum factor, or None for no momentum. Momentum costs a full-size state tensor.
+        clip_threshold, decay_rate: The names in transformers for `d` and `beta2_decay`.
+        relative_step, warmup_init: For compatibility with transformers. True raises ValueError, and so does
+            `relative_step=False` without `scale_parameter=False`.
 
     Example:
+        >>> model = torch.nn.Linear(4, 2)
         >>> opt = thalweg.optim.Adafactor(model.parameters(), lr=1e-4, scale_parameter=False)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
     """
 
     _rule = "Adafactor"
@@ -82,7 +98,11 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
         return super()._conformed(group, param, entry)
 
     def stock_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
-        """A state dict for PyTorch's Adafactor, or with `scale_parameter=False` for transformers'."""
+        """Export the state for `torch.optim.Adafactor`, or for transformers' if `scale_parameter=False`.
+
+        Args:
+            dtype: The dtype of the exported state. By default each parameter's, or float32 for transformers.
+        """
         if any(group["scale_parameter"] for group in self.param_groups):
             return super().stock_state_dict(dtype)
         saved = _checkpoint.decoded(self, self.state_dict(), dtype or torch.float32)

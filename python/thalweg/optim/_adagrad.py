@@ -13,7 +13,24 @@ from thalweg.optim._base import Optimizer
 
 
 class Adagrad(Optimizer, torch.optim.Adagrad):
-    """Adagrad (Duchi et al. 2011). `eps_inside_root` divides by sqrt(G + eps)."""
+    """Adagrad, which divides by the root of the sum of squared gradients (Duchi et al. 2011).
+
+    A fused drop-in replacement for `torch.optim.Adagrad`.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        lr_decay: Step t uses the learning rate `lr / (1 + (t - 1) * lr_decay)`.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        initial_accumulator_value: The starting value of the sum. As in PyTorch, a group cannot override it.
+        eps: Added to the denominator for numerical stability.
+        eps_inside_root: Divide by `sqrt(sum + eps)` instead of `sqrt(sum) + eps`. Not in PyTorch.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.Adagrad(model.parameters(), lr=1e-2)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+    """
 
     _rule = "Adagrad"
     _stock = torch.optim.Adagrad
@@ -51,14 +68,32 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         return super()._conformed(group | start, param, entry)
 
     def share_memory(self) -> None:
-        """Move the sums to shared memory, for processes that train one model together."""
+        """Move the optimizer state to shared memory, for processes that train one model (Hogwild)."""
         for entry in self.state.values():
             for key in entry.keys() - {"step"}:
                 entry[key].share_memory_()
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
-    """RMSprop (Hinton 2012). `eps_inside_root` divides by sqrt(E + eps)."""
+    """RMSprop, which divides by the root of a moving average of squared gradients (Hinton 2012).
+
+    A fused drop-in replacement for `torch.optim.RMSprop`.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        alpha: The decay rate of the moving average, v.
+        eps: Added to the denominator for numerical stability.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        momentum: The momentum factor.
+        centered: Normalize by the gradient's variance instead of its mean square (Graves 2013).
+        eps_inside_root: Divide by `sqrt(v + eps)` instead of `sqrt(v) + eps`. Not in PyTorch.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.RMSprop(model.parameters(), lr=1e-3, momentum=0.9)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+    """
 
     _rule = "RMSprop"
     _stock = torch.optim.RMSprop
@@ -89,7 +124,22 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
 
 
 class Adadelta(Optimizer, torch.optim.Adadelta):
-    """Adadelta (Zeiler 2012)."""
+    """Adadelta, which scales each update by the size of recent updates (Zeiler 2012).
+
+    A fused drop-in replacement for `torch.optim.Adadelta`.
+
+    Args:
+        lr: The learning rate, as a float or a tensor. The paper has none, which is the same as 1.
+        rho: The decay rate of the moving averages of squared gradients and squared updates.
+        eps: Added inside both square roots for numerical stability.
+        weight_decay: The L2 penalty, which is added to the gradient.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.Adadelta(model.parameters(), rho=0.9)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+    """
 
     _rule = "Adadelta"
     _stock = torch.optim.Adadelta

@@ -13,9 +13,25 @@ from thalweg.optim._rule import Betas
 
 
 class Adam(Optimizer, torch.optim.Adam):
-    """Adam (Kingma and Ba 2015) and AMSGrad (Reddi et al. 2018).
+    """The Adam optimizer (Kingma and Ba 2015).
 
-    `bias_correction=False` uses the moments as they are. `eps_inside_root` divides by sqrt(v + eps).
+    A fused drop-in replacement for `torch.optim.Adam`.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        betas: The decay rates of the moving averages of the gradient and of its square.
+        eps: Added to the denominator for numerical stability.
+        weight_decay: The L2 penalty, or decoupled weight decay with `decoupled_weight_decay=True`.
+        decoupled_weight_decay: Decay the weights directly, as AdamW does, instead of adding to the gradient.
+        amsgrad: Use AMSGrad (Reddi et al. 2018), which divides by the largest second moment so far.
+        bias_correction: False turns off the bias correction of both moments. Not in PyTorch.
+        eps_inside_root: Divide by `sqrt(v + eps)` instead of `sqrt(v) + eps`. Not in PyTorch.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.Adam(model.parameters(), lr=1e-3)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
     """
 
     _rule = "Adam"
@@ -48,7 +64,26 @@ class Adam(Optimizer, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """Adam with decoupled weight decay (Loshchilov and Hutter 2019)."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019).
+
+    A fused drop-in replacement for `torch.optim.AdamW`. It adds gradient clipping, float32 master weights
+    for bf16 and fp16 models, and 8-bit optimizer state.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        betas: The decay rates of the moving averages of the gradient and of its square.
+        eps: Added to the denominator for numerical stability.
+        weight_decay: Decoupled weight decay: each step multiplies the weights by `1 - lr * weight_decay`.
+        amsgrad: Use AMSGrad (Reddi et al. 2018), which divides by the largest second moment so far.
+        bias_correction: False turns off the bias correction of both moments. Not in PyTorch.
+        eps_inside_root: Divide by `sqrt(v + eps)` instead of `sqrt(v) + eps`. Not in PyTorch.
+
+    Example:
+        >>> model = torch.nn.Linear(256, 256).bfloat16()
+        >>> opt = thalweg.optim.AdamW(model.parameters(), lr=3e-4, max_grad_norm=1.0, state_bits=8)
+        >>> model(torch.randn(8, 256).bfloat16()).square().mean().backward()
+        >>> opt.step()
+    """
 
     _stock = torch.optim.AdamW
     _fixed_options: ClassVar = {"decoupled_weight_decay": True}
@@ -78,7 +113,22 @@ class AdamW(Adam, torch.optim.AdamW):
 
 
 class Adamax(Optimizer, torch.optim.Adamax):
-    """Adamax (Kingma and Ba 2015). The paper has `eps=0`."""
+    """Adamax, the variant of Adam that uses the infinity norm (Kingma and Ba 2015).
+
+    A fused drop-in replacement for `torch.optim.Adamax`.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        betas: The decay rates of the gradient's moving average and of its running maximum.
+        eps: Added to the gradient's magnitude for numerical stability. The paper has 0.
+        weight_decay: The L2 penalty, which is added to the gradient.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.Adamax(model.parameters(), lr=2e-3)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+    """
 
     _rule = "Adamax"
     _stock = torch.optim.Adamax
@@ -105,7 +155,25 @@ class Adamax(Optimizer, torch.optim.Adamax):
 
 
 class NAdam(Optimizer, torch.optim.NAdam):
-    """Nadam (Dozat 2016). `momentum_decay=None` keeps the momentum constant."""
+    """Adam with Nesterov momentum (Dozat 2016).
+
+    A fused drop-in replacement for `torch.optim.NAdam`.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        betas: The decay rates of the moving averages of the gradient and of its square.
+        eps: Added to the denominator for numerical stability.
+        weight_decay: The L2 penalty, or decoupled weight decay with `decoupled_weight_decay=True`.
+        decoupled_weight_decay: Decay the weights directly, as AdamW does, instead of adding to the gradient.
+        momentum_decay: How fast the momentum warms up towards `betas[0]`. None, which PyTorch lacks, keeps it
+            constant at `betas[0]`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.NAdam(model.parameters(), lr=2e-3)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+    """
 
     _rule = "NAdam"
     _stock = torch.optim.NAdam
@@ -137,7 +205,23 @@ class NAdam(Optimizer, torch.optim.NAdam):
 
 
 class RAdam(Optimizer, torch.optim.RAdam):
-    """Rectified Adam (Liu et al. 2020)."""
+    """Rectified Adam, which damps Adam's first steps in place of a warm-up (Liu et al. 2020).
+
+    A fused drop-in replacement for `torch.optim.RAdam`.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        betas: The decay rates of the moving averages of the gradient and of its square.
+        eps: Added to the denominator for numerical stability.
+        weight_decay: The L2 penalty, or decoupled weight decay with `decoupled_weight_decay=True`.
+        decoupled_weight_decay: Decay the weights directly, as AdamW does, instead of adding to the gradient.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.RAdam(model.parameters(), lr=1e-3)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+    """
 
     _rule = "RAdam"
     _stock = torch.optim.RAdam

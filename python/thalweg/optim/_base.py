@@ -23,22 +23,22 @@ Loss = TypeVar("Loss")
 
 
 class Optimizer(WithRule):
-    """A `torch.optim.Optimizer` whose step is one pass over all its tensors.
+    """The base class of Thalweg's optimizers: a `torch.optim.Optimizer` with one fused step for all tensors.
 
-    Beside its stock class's arguments, each subclass takes:
+    Use one of its subclasses, such as `AdamW`, or subclass `Custom` to write your own. Parameters, state and
+    options may be replaced between steps.
 
-    max_grad_norm
-        Clip by the norm of all gradients together, and skip a step whose norm is not finite. `.grad` is
-        left as it is. `math.inf` measures and skips without clipping.
-    state_bits
-        32 or 8. It may differ between groups.
-    master_weights
-        False keeps no float32 master weights beside 16-bit ones, which then use stochastic rounding. It may
-        differ between groups.
-    grad_norm_group
-        The process group that the parameters are spread over, under ZeRO or pipeline stages.
+    Args:
+        defaults: The parameter groups' default options. A subclass takes them by keyword instead: its own,
+            such as `lr`, and the following.
 
-    Nothing is bound at construction: parameters, state and options may be replaced between steps.
+    Example:
+        >>> weight = torch.nn.Parameter(torch.zeros(2))
+        >>> opt = thalweg.optim.SGD([weight], lr=0.1, max_grad_norm=1.0)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> opt.step()
+        >>> float(opt.grad_norm), int(opt.skipped_steps)
+        (5.0, 0)
     """
 
     _scalars: Scalars | None = None
@@ -64,7 +64,7 @@ class Optimizer(WithRule):
         return super().__getstate__() | {"thalweg": {"report": self._driver.report, "grad_norm_group": group}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """`load_state_dict` calls this too, with nothing of ours in the state."""
+        # `load_state_dict` calls this too, with nothing of ours in the state.
         state = dict(state)
         if (ours := state.pop("thalweg", None)) is not None:
             self._start(ours["grad_norm_group"], ours["report"])
@@ -115,12 +115,16 @@ class Optimizer(WithRule):
 
     @property
     def grad_norm(self) -> Tensor:
-        """The last step's norm before clipping, as a 0-d tensor. NaN unless it clips or steps in backward."""
+        """The last step's global gradient norm, before clipping, as a 0-d tensor.
+
+        It is NaN unless you use `max_grad_norm` or `step_in_backward`. `max_grad_norm=math.inf` measures it
+        without clipping.
+        """
         return self._driver.report[1].clone()
 
     @property
     def skipped_steps(self) -> Tensor:
-        """How many steps were skipped for a gradient that was not finite, as a 0-d tensor."""
+        """How many steps were skipped because of inf or NaN gradients, as a 0-d tensor."""
         return self._driver.report[0].to(torch.int64)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -143,7 +147,14 @@ class Optimizer(WithRule):
     @overload
     def step(self, closure: Callable[[], Loss]) -> Loss: ...
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
-        """Take one step. A closure computes the gradients and returns the loss."""
+        """Update every parameter that has a gradient.
+
+        Args:
+            closure: An optional function that computes the gradients and returns the loss.
+
+        Returns:
+            The closure's loss, or None without a closure.
+        """
         loss = self._evaluate(closure)
         self._update()
         return loss
@@ -176,7 +187,11 @@ class Optimizer(WithRule):
         hand_over(self, pairs, self._stock)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state as it is held. PyTorch can load it too, unless it is 8-bit."""
+        """Return the optimizer's state for a checkpoint, from which training resumes bit for bit.
+
+        It includes master weights and 8-bit state as they are stored. PyTorch's optimizer can load it too,
+        unless it is 8-bit: then use `stock_state_dict()`.
+        """
         _copies.settle()
         # A flattened distributed checkpoint restores only the keys that the live groups have.
         self.param_groups[0]["skipped_steps"] = int(self.skipped_steps)
@@ -188,14 +203,32 @@ class Optimizer(WithRule):
         return saved
 
     def stock_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
-        """A state dict for the stock class of this name, with 8-bit state decoded and no remainders.
+        """Export the state for the `torch.optim` class of the same name.
 
-        As there, each parameter's state has its dtype. To go on with float32 weights, pass `torch.float32`.
+        8-bit state is dequantized, and master weights are dropped. Schedule-Free and Prodigy export for their
+        original packages.
+
+        Args:
+            dtype: The dtype of the exported state. By default each parameter's, as in PyTorch. Pass
+                `torch.float32` to continue a 16-bit run with a float32 model.
+
+        Raises:
+            ValueError: PyTorch lacks this optimizer, or an option that changes its formula.
         """
         return _checkpoint.to_stock(self, self.state_dict(), dtype)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our state or PyTorch's. If it does not fit, raise ValueError and change nothing."""
+        """Resume from a checkpoint. Cast the model to its training dtype first.
+
+        Saved options replace the current ones, except that a `max_grad_norm`, `state_bits=8` or
+        `master_weights=False` that you set is kept.
+
+        Args:
+            state_dict: A `state_dict()` from this class, or from the one that it replaces, such as PyTorch's.
+
+        Raises:
+            ValueError: The state does not fit the parameters. Nothing is changed.
+        """
         load = _checkpoint.Load(self._driver)
         with (
             self.register_load_state_dict_pre_hook(load.lift_out),  # type: ignore[arg-type]

@@ -31,9 +31,15 @@ _BATCH = 1 << 21  # Elements of directions that are committed together.
 
 
 class Custom(TensorRule):
-    """Your own rule, in tensor code, with clipping, master weights, 8-bit state, averages and sharding.
+    """The base class for writing your own optimizer with ordinary PyTorch operations.
 
-    Set `default_options`, and write `init_state` and `update`. docs/custom.md has more.
+    Set `default_options`, and write `init_state` and `update`. Your optimizer then has gradient clipping,
+    master weights, weight averaging and FSDP2 support. To support `state_bits=8`, list the states to quantize
+    in `eight_bit`. docs/custom.md has more.
+
+    Args:
+        lr: The learning rate. None means `default_options["lr"]`, or 1e-3 if there is none.
+        **options: Any of your `default_options`, and any of the following, by keyword.
 
     Example:
         >>> class SignMomentum(thalweg.optim.Custom):
@@ -43,12 +49,16 @@ class Custom(TensorRule):
         ...         return {"mean": torch.zeros_like(weight)}
         ...     def update(self, weight, grad, state, group):
         ...         return state["mean"].lerp_(grad, 1 - group["momentum"]).sign()
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = SignMomentum(model.parameters(), momentum=0.95, max_grad_norm=1.0)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
     """
 
     default_options: ClassVar[Mapping[str, Any]] = {}
-    """The rule's options, which the constructor takes by name and each group may override."""
+    """Your hyperparameters and their defaults. The constructor and each parameter group may override them."""
     eight_bit: ClassVar[Mapping[str, str]] = {}
-    """The states that `state_bits=8` narrows: "signed" for a decaying mean, "positive" for one of squares."""
+    """States that `state_bits=8` quantizes: "signed" for a moving average, "positive" for one of squares."""
 
     def __init__(self, params: ParamsT, lr: float | Tensor | None = None, **options: Any) -> None:
         defaults = {**_SHARED_OPTIONS, **self.default_options}
@@ -59,14 +69,32 @@ class Custom(TensorRule):
         self._set_up(defaults | options | {"params": params} | ({} if lr is None else {"lr": lr}))
 
     def init_state(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
-        """Return a parameter's first state, as tensors of any shape. `weight` is a copy."""
+        """Return a parameter's initial optimizer state. It is also called to check a loaded checkpoint.
+
+        Args:
+            weight: A copy of the parameter, in float32, or in float64 for a float64 parameter.
+            group: Its parameter group, which holds the options.
+
+        Returns:
+            Tensors of any shape, by name. The names "step", "remainder", "*_codes" and "*_scales" are taken.
+        """
         return {}
 
     def update(self, weight: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> Tensor:
-        """Advance `state`, and return the direction: the weight moves by minus `lr` times that.
+        """Update one parameter's state, and return the direction of its step.
 
-        All are float32, or float64 beside such a parameter, and DTensors if it is one. `grad` is clipped, and
-        is yours to overwrite; `weight` is not. `state["step"]` is a 0-d tensor that counts from 1.
+        The tensors are float32, or float64 for a float64 parameter. Under FSDP2 they are DTensors.
+
+        Args:
+            weight: The parameter, or the master weight of a 16-bit one. Do not write to it.
+            grad: Its gradient, already unscaled, clipped, and negated for `maximize`. You may overwrite it.
+            state: The tensors from `init_state`, dequantized. Change them in place or assign new ones.
+                `state["step"]` is a 0-d tensor that counts from 1.
+            group: The parameter group, which holds the options.
+
+        Returns:
+            The direction, in the weight's shape and including any weight decay. The step is then
+            `weight -= lr * direction`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define update()")
 

@@ -9,7 +9,21 @@ from thalweg.optim._rule import Betas
 
 
 class Lion(Optimizer):
-    """Lion (Chen et al. 2023). Its weight decay is decoupled."""
+    """Lion, which updates each weight by the sign of its momentum (Chen et al. 2023).
+
+    It keeps one state tensor for each parameter, where Adam keeps two.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        betas: The momentum's weight in the update, and the decay rate of the momentum itself.
+        weight_decay: Decoupled weight decay: each step multiplies the weights by `1 - lr * weight_decay`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.Lion(model.parameters(), lr=1e-4, weight_decay=0.1)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+    """
 
     _rule = "Lion"
 

@@ -33,19 +33,34 @@ _BATCH = {"cpu": 1 << 20, "cuda": 1 << 24}
 
 
 class Muon(TensorRule, torch.optim.Muon):
-    """Muon (Jordan et al. 2024), which steps each matrix by its orthogonalised momentum.
+    """Muon, which updates each weight matrix by its orthogonalized momentum (Jordan et al. 2024).
 
-    It takes the arguments and checkpoints of `torch.optim.Muon`. `muon_groups` sorts a whole model for it.
+    It takes the arguments and checkpoints of `torch.optim.Muon`. To train a whole model, pass
+    `muon_groups(model)`, which gives embeddings, the output head and vectors to a built-in AdamW.
 
     Args:
+        lr: The learning rate, as a float or a tensor.
+        weight_decay: Decoupled weight decay: each step multiplies the weights by `1 - lr * weight_decay`.
+        momentum: The momentum factor.
+        nesterov: Use Nesterov momentum.
+        ns_coefficients: The coefficients (a, b, c) of the Newton-Schulz iteration, which orthogonalizes.
+        eps: Guards the division by the momentum's norm against 0. In an AdamW group, it is AdamW's `eps`.
+        ns_steps: The number of Newton-Schulz iterations.
+        adjust_lr_fn: How the learning rate is scaled for a matrix with A outputs and B inputs. None or
+            "original" is `sqrt(max(1, A / B))`, "match_rms_adamw" is `0.2 * sqrt(max(A, B))`, and
+            "spectral_unclamped" is `sqrt(A / B)`.
         ns_dtype: "bfloat16" or "float32", for the iteration. By default bf16 wherever it is fast.
-        use_muon: A group with False takes AdamW, with its own `lr`, `betas`, `eps` and `weight_decay`.
-        stacked: Whether a tensor of over two dimensions is a stack of matrices, or else a filter, which is
-            flattened to (out, rest). With three dimensions you must say; with more the default is a filter.
+        use_muon: A group with False uses AdamW, with its own `lr`, `betas`, `eps` and `weight_decay`.
+        stacked: True treats a tensor of over two dimensions as a stack of matrices, such as experts. False
+            treats it as a convolution filter, flattened to (out, rest). A 3-D tensor needs one or the other;
+            with more dimensions the default is a filter.
         transposed: The matrices are stored as (in, out), as in GPT-2's `Conv1D`.
 
     Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Linear(16, 2))
         >>> opt = thalweg.optim.Muon(thalweg.optim.muon_groups(model), lr=0.02)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
     """
 
     _stock = torch.optim.Muon

@@ -16,21 +16,27 @@ _TABLE = re.compile("emb|token|pos|bias|wte|wpe")
 def muon_groups(
     model: nn.Module, *, adamw_lr: float | None = 3e-4, head: nn.Module | Iterable[nn.Module] | None = None
 ) -> list[dict[str, Any]]:
-    """Return groups for `Muon`: hidden matrices and filters for it, and the rest for its AdamW.
+    """Split a model's parameters into groups for `Muon`.
 
-    The rest is embeddings, the output head and vectors. Vectors get no weight decay. Frozen parameters are
-    left out.
+    Hidden weight matrices and convolution filters use Muon. Embeddings, the output head and vectors, such as
+    biases, use its built-in AdamW. Vectors get no weight decay. Frozen parameters are left out.
 
     Args:
-        model: The model to train.
-        adamw_lr: The rate of the AdamW groups. With None it is the optimizer's, which suits
+        model: The model to train. Under FSDP2, call `fully_shard` on it first.
+        adamw_lr: The learning rate of the AdamW groups. With None it is the optimizer's, which suits
             `adjust_lr_fn="match_rms_adamw"`.
-        head: The output layers. By default, those that `get_output_embeddings()` or `get_classifier()` gives,
-        or
-            else the last linear layer or convolution.
+        head: The output layer or layers. By default, what `get_output_embeddings()` or `get_classifier()`
+            returns, or else the last linear layer or convolution.
+
+    Returns:
+        A list of parameter groups, to pass to `Muon` as `params`.
 
     Example:
-        >>> opt = thalweg.optim.Muon(thalweg.optim.muon_groups(model), lr=0.02)
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Linear(16, 2))
+        >>> groups = thalweg.optim.muon_groups(model)
+        >>> [group["use_muon"] for group in groups]  # The hidden matrix, the head, and the biases.
+        [True, False, False]
+        >>> opt = thalweg.optim.Muon(groups, lr=0.02)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")

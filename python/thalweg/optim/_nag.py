@@ -17,11 +17,26 @@ from thalweg.optim._base import Loss, Optimizer
 
 
 class NAG(Optimizer):
-    """Nesterov's accelerated gradient.
+    """Nesterov's accelerated gradient (Nesterov 1983; Sutskever et al. 2013).
 
-    The look-ahead form takes the gradient at a shifted point, so `step` needs a closure, and the optimizer
-    keeps a copy of the weights while that runs. `form="difference"` needs neither. For everyday training,
-    `SGD(nesterov=True)` is the same method with less state.
+    For everyday training use `SGD(nesterov=True)`, which is the same method in less memory.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        momentum: The momentum factor.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        form: "look-ahead" takes the gradient at a shifted point, so `step` needs a closure, and the optimizer
+            keeps a copy of the weights while that runs. "difference" keeps the previous gradient instead.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.NAG(model.parameters(), lr=0.1)
+        >>> def closure():
+        ...     opt.zero_grad()
+        ...     loss = model(torch.ones(8, 4)).square().mean()
+        ...     loss.backward()
+        ...     return loss
+        >>> loss = opt.step(closure)
     """
 
     _rule = "NAG"

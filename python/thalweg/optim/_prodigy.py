@@ -19,13 +19,33 @@ from thalweg.optim._rule import Betas
 
 
 class Prodigy(Optimizer):
-    """Prodigy (Mishchenko and Defazio 2024): Adam with a step size that it finds by itself. Leave `lr` at 1.
+    """Prodigy, a variant of Adam that estimates its own learning rate (Mishchenko and Defazio 2024).
 
-    It takes the arguments and checkpoints of `prodigyopt.Prodigy`. Each group shows the estimate as `d`,
-    which on a GPU is a 0-d tensor.
+    It takes the arguments and checkpoints of `prodigyopt.Prodigy`. Each parameter group shows the estimate as
+    `group["d"]`, which on a GPU is a 0-d tensor. Under ZeRO or pipeline parallelism, pass `grad_norm_group`.
+
+    Args:
+        lr: A multiplier of the estimated learning rate. Leave it at 1, or let a scheduler decay it.
+        betas: The decay rates of the moving averages of the gradient and of its square.
+        beta3: The decay rate of the sums behind the estimate. None means `sqrt(betas[1])`.
+        eps: Added to the denominator for numerical stability.
+        weight_decay: The strength of the weight decay.
+        decouple: Decay the weights directly, as AdamW does. False adds an L2 penalty to the gradient.
+        use_bias_correction: Apply Adam's bias correction.
+        safeguard_warmup: Leave `lr` out of the estimate's denominator, so that a warm-up does not inflate it.
+        d0: The initial estimate.
+        d_coef: A factor on the estimate. Tune this instead of `lr`.
+        growth_rate: The largest factor by which the estimate may grow in one step.
+        fsdp_in_use: Sum the estimate's statistics over all ranks. FSDP is normally detected without it.
+        slice_p: Estimate from every `slice_p`-th element only, to save memory. DTensors need 1.
 
     Example:
+        >>> model = torch.nn.Linear(4, 2)
         >>> opt = thalweg.optim.Prodigy(model.parameters(), weight_decay=0.01)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+        >>> opt.param_groups[0]["d"]  # The estimate starts at d0.
+        1e-06
     """
 
     _rule = "Prodigy"

@@ -21,13 +21,29 @@ from thalweg.optim._rule import Betas
 
 
 class AdamWScheduleFree(Optimizer):
-    """Schedule-Free AdamW (Defazio et al. 2024), which averages its weights in place of decaying its rate.
+    """Schedule-Free AdamW, which needs no learning rate schedule (Defazio et al. 2024).
 
-    It takes the arguments and checkpoints of `schedulefree.AdamWScheduleFree`. Call `eval()` before you
-    evaluate or export the model, and `train()` before you go on. The two leave the run bit for bit as it was.
+    It averages the weights instead of decaying the learning rate, and takes the arguments and checkpoints of
+    `schedulefree.AdamWScheduleFree`. Call `eval()` before you evaluate or export the model, and `train()`
+    before you continue training.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        betas: The momentum, which must be above 0, and the decay rate of the squared gradient's average.
+        eps: Added to the denominator for numerical stability.
+        weight_decay: Decoupled weight decay, as in AdamW.
+        warmup_steps: The length of a linear learning rate warm-up.
+        r: Step t counts in the average in proportion to `t ** r`.
+        weight_lr_power: It also counts in proportion to this power of the largest learning rate so far.
 
     Example:
+        >>> model = torch.nn.Linear(4, 2)
         >>> opt = thalweg.optim.AdamWScheduleFree(model.parameters(), lr=2.5e-3, warmup_steps=100)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+        >>> opt.eval()
+        >>> torch.save(model.state_dict(), "model.pt")
+        >>> opt.train()
     """
 
     _rule = "AdamWScheduleFree"
@@ -70,12 +86,19 @@ class AdamWScheduleFree(Optimizer):
         group.update(start | {"train_mode": self.param_groups[0].get("train_mode", False)} | group)
 
     def eval(self) -> None:
-        """Put the averaged weights in the model. Until `train()`, the state holds the others, as `y`."""
+        """Put the averaged weights in the model. Call this before you evaluate or export it.
+
+        The optimizer state keeps a copy of the training weights, as `y`, until `train()`. Until then `step()`
+        raises RuntimeError. With batch norm, call `thalweg.update_bn` next.
+        """
         with self._switched(self._to_average, train_mode=False):
             pass
 
     def train(self) -> None:
-        """Put the weights at which gradients are taken back in the model."""
+        """Put the training weights back in the model after `eval()`, bit for bit.
+
+        Weights that you loaded or edited since `eval()` become the new average.
+        """
         with self._switched(self._from_average, train_mode=True):
             pass
 

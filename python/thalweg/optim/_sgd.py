@@ -12,7 +12,23 @@ from thalweg.optim._base import Optimizer
 
 
 class SGD(Optimizer, torch.optim.SGD):
-    """Gradient descent, momentum, and Nesterov momentum with one gradient."""
+    """Stochastic gradient descent, with optional momentum (Polyak 1964) or Nesterov momentum.
+
+    A fused drop-in replacement for `torch.optim.SGD`.
+
+    Args:
+        lr: The learning rate, as a float or a tensor.
+        momentum: The momentum factor. With 0 there is no momentum buffer.
+        dampening: The gradient enters the momentum buffer multiplied by `1 - dampening`.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        nesterov: Use Nesterov momentum (Sutskever et al. 2013). It needs `momentum` above 0 and no dampening.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = thalweg.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> opt.step()
+    """
 
     _rule = "SGD"
     _stock = torch.optim.SGD
