@@ -17,9 +17,8 @@ from torch import Tensor
 import thalweg
 from benchmarks.timing import interleaved, print_table
 from examples import my_eval, plane_demo
-from thalweg.plane._anchors import Anchors
-from thalweg.plane._plane import open_further
-from thalweg.plane._project import project
+from thalweg.plane._frames import Triangle
+from thalweg.plane._weights import open_each
 
 # VmHWM starts afresh in a new program, whereas getrusage's peak is inherited from the parent.
 _MEASURE_MEMORY = """
@@ -31,17 +30,26 @@ def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 before = peak()
-project([Path(path) for path in sys.argv[1:]], as_json=True)
+project([Path(path) for path in sys.argv[2:]], pca=sys.argv[1] == "PCA", as_json=True)
 print(peak() - before, file=sys.stderr)
 """
 _TENSORS = 8
+_CASES = [(".safetensors", "three anchors"), (".pt", "three anchors"), (".safetensors", "PCA")]
 
 
 def planes(megabytes: int = 256, files: int = 8, grid: int = 21, rounds: int = 5) -> None:
     print_table(
         f"Projecting {files} files of {megabytes} MB",
-        ["format", "read once, ms", "project, ms", "ratio", "MB over start-up", "error against float64"],
-        (_projection(suffix, megabytes, files, rounds) for suffix in (".safetensors", ".pt")),
+        [
+            "format",
+            "plane",
+            "read once, ms",
+            "project, ms",
+            "ratio",
+            "MB over start-up",
+            "error against float64",
+        ],
+        (_projection(*case, megabytes, files, rounds) for case in _CASES),
     )
     print_table(
         f"A {grid} by {grid} grid on digits",
@@ -53,35 +61,40 @@ def planes(megabytes: int = 256, files: int = 8, grid: int = 21, rounds: int = 5
 def _tensor(file: int, index: int, size: int) -> Tensor:
     """Like a run's checkpoints, these lie close together and far from the origin."""
     start, step = (torch.Generator().manual_seed(seed) for seed in (index, (file + 1) * _TENSORS + index))
-    return torch.randn(size, generator=start) + 0.01 * torch.randn(size, generator=step)
+    return torch.randn(size, generator=start) + 0.002 * (file + 1) * torch.randn(size, generator=step)
 
 
-def _reference(files: int, size: int) -> list[list[float]]:
+def _reference(kind: str, files: int, size: int) -> list[list[float]]:
     """A QR factorisation of the differences, in float64, carried from one tensor to the next."""
     r = np.empty((0, files - 1))
     for index in range(_TENSORS):
         weights = np.stack([_tensor(file, index, size).double().numpy() for file in range(files)], axis=1)
         r = np.asarray(np.linalg.qr(np.vstack([r, weights[:, 1:] - weights[:, :1]]), mode="r"))
     r *= np.sign(np.diag(r))[:, None]
-    return [[0.0, 0.0, 0.0], *([x, y, float(np.linalg.norm(rest))] for x, y, *rest in r.T)]
+    points = np.vstack([np.zeros(files - 1), r.T])
+    if kind == "PCA":
+        left, values, _ = np.linalg.svd(points - points.mean(0), full_matrices=False)
+        points = left * values
+    return [[x, y, float(np.linalg.norm(rest))] for x, y, *rest in points]
 
 
-def _projection(suffix: str, megabytes: int, files: int, rounds: int) -> Sequence[object]:
+def _projection(suffix: str, kind: str, megabytes: int, files: int, rounds: int) -> Sequence[object]:
     size = (megabytes << 20) // 4 // _TENSORS
     save = torch.save if suffix == ".pt" else safetensors.torch.save_file
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"step-{file}{suffix}") for file in range(files)]
         for file, path in enumerate(paths):
             save({f"layer{index}.weight": _tensor(file, index, size) for index in range(_TENSORS)}, path)
-        command = [sys.executable, "-c", _MEASURE_MEMORY, *map(str, paths)]
+        command = [sys.executable, "-c", _MEASURE_MEMORY, kind, *map(str, paths)]
         run = subprocess.run(command, capture_output=True, text=True, check=True)
         found = [[row["x"], row["y"], row["distance"]] for row in json.loads(run.stdout)]
-        error = float(np.abs(np.subtract(found, _reference(files, size))).max())
+        error = float(np.abs(np.abs(found) - np.abs(_reference(kind, files, size))).max())
         if not error < 1e-6:
             raise AssertionError(f"the coordinates are off by {error}")
-        contenders = {"read": lambda: _read(paths), "project": lambda: _project(paths)}
+        project = thalweg.Plane.fit if kind == "PCA" else _project
+        contenders = {"read": lambda: _read(paths), "project": lambda: project(paths)}
         read, projected = interleaved(contenders, rounds=rounds).values()
-    return suffix, read, projected, projected / read, float(run.stderr.split()[-1]), error
+    return suffix, kind, read, projected, projected / read, float(run.stderr.split()[-1]), error
 
 
 def _read(paths: list[Path]) -> None:
@@ -93,8 +106,7 @@ def _read(paths: list[Path]) -> None:
 
 
 def _project(paths: list[Path]) -> None:
-    anchors = Anchors(paths[:3], None, (), None)
-    project(anchors.matched(open_further({}, {"run": paths[3:]}, None)[2]), anchors.vector)
+    Triangle(*open_each(paths[:3], None, None), (), None).locate(open_each(paths[3:], None, None)[0])
 
 
 def _grid(grid: int, rounds: int) -> list[Sequence[object]]:

@@ -211,7 +211,7 @@ def _whole_row(bench: Bench, shape: str, dtype: torch.dtype, bits: int, *, clip:
     model, reference = bench.model(shape, dtype), bench.model(shape)
     params = model.weights
     ours = thalweg.optim.AdamW(params, max_grad_norm=1.0 if clip else None, state_bits=bits)
-    average = thalweg.EMA(model.params, ours) if ema else None
+    average = thalweg.EMA(model.params, ours, warmup=False) if ema else None
     if average is not None:
         average.update()
     theirs, their_averages = _stock_step(reference.weights, clip=clip, ema=ema)

@@ -29,6 +29,8 @@ struct Ema {
   std::int64_t start = 0;
   std::int64_t every = 1;
   bool on_cpu = false;
+  bool warmup = true;  ///< Sample n decays by no more than n / (n + 9), so that the start is soon forgotten.
+  std::optional<double> sigma_rel{};  ///< Use power_profile.hpp's profile, and not `decay` or `warmup`.
 };
 
 /// A running average of the caller's weights, held in at least float32. Make one by hand and `add` weights
@@ -57,8 +59,8 @@ class Average {
   /// Calls `use` while the weights hold the average, and restores them afterwards, also if it throws.
   void applied(const std::function<void()>& use);
 
-  /// The average and its counts, but not its options. See `Optimizer::save`, whose file already includes
-  /// the averages that follow it.
+  /// The average, its counts and `warmup`, but no other option. See `Optimizer::save`, whose file already
+  /// includes the averages that follow it.
   void save(const std::filesystem::path& path) const;
   void load(const std::filesystem::path& path);
 

@@ -17,9 +17,11 @@ struct Sampling {
   bool due = true;                ///< ... and this is set.
   bool forced = false;            ///< Take a sample whatever the count, and count no step.
   double* counts = nullptr;       ///< Steps seen, then samples taken. A skipped step changes neither.
+  bool warmup = false;            ///< Sample n decays by no more than n / (n + 9).
+  std::optional<double> power{};  ///< γ, in place of `decay`: sample n decays by (1 − 1/n)^(γ + 1).
 };
 
-/// Throws std::invalid_argument if `decay`, `start` or `every` is out of range.
+/// Throws std::invalid_argument if an option is out of range.
 void validate(const Sampling& sampling);
 
 }  // namespace thalweg

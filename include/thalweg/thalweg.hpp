@@ -6,4 +6,5 @@
 #include "thalweg/minimize.hpp"
 #include "thalweg/optimizer.hpp"
 #include "thalweg/plane.hpp"
+#include "thalweg/power_profile.hpp"
 #include "thalweg/schedule.hpp"

@@ -1,6 +1,7 @@
 // The module thalweg._core. `_core.pyi` documents it.
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -9,6 +10,7 @@
 #include "slots.hpp"
 #include "stepper.hpp"
 #include "thalweg/info.hpp"
+#include "thalweg/power_profile.hpp"
 #include "thalweg/schedule.hpp"
 #include "torch.hpp"
 
@@ -91,6 +93,16 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
         validate(Sampling{.decay = decay, .start = start, .every = every});
       },
       or_none("decay"), nb::arg("start"), nb::arg("every"));
+  m.def("power_exponent", &power_exponent);
+  m.def("post_hoc", [](const std::vector<std::pair<double, double>>& given, double sigma_rel) {
+    std::vector<Snapshot> snapshots;
+    snapshots.reserve(given.size());
+    for (const auto& [steps, width] : given) {
+      snapshots.push_back({steps, width});
+    }
+    PostHoc result = post_hoc(snapshots, sigma_rel);
+    return std::pair(std::move(result.coefficients), result.error);
+  });
   m.def("sawtooth", [](double high, double low, std::int64_t cycle, std::int64_t step) {
     return Sawtooth{high, low, cycle}(step);
   });

@@ -21,6 +21,10 @@ nb::list list_at(nb::handle object, const char* name) {
 
 bool same_shape(const TensorView& a, const TensorView& b) { return std::ranges::equal(a.shape, b.shape); }
 
+bool is_aligned(const TensorView& view) {
+  return (reinterpret_cast<std::uintptr_t>(view.data) & static_cast<unsigned>(size_of(view.dtype) - 1)) == 0;
+}
+
 }  // namespace
 
 void Reader::read(nb::handle work) {
@@ -143,6 +147,9 @@ Reader::Served Reader::view_tensors(nb::handle group, nb::handle param, nb::hand
   const std::optional<Viewed> weight = viewer.try_view(local);
   if (!weight || !is_floating(weight->view.dtype) || has_lazy_sign(local, weight->complex)) {
     return Served::no;
+  }
+  if (!is_aligned(weight->view)) {
+    return ask_for(Repair::address);
   }
   parameter.weight = weight->view;
 
@@ -309,6 +316,9 @@ void Reader::view_averaged_only(std::size_t place) {
     parameter.weight = viewer.view(sources[place], "weight");
   } catch (const std::invalid_argument& error) {
     throw ParameterError(place, error.what());
+  }
+  if (!is_aligned(parameter.weight)) {
+    repairs.append(nb::make_tuple(Repair::address, nb::none(), sources[place]));
   }
   const nb::handle entry =
       is_16_bit_float(parameter.weight.dtype) ? find(state_, sources[place]) : nb::handle();

@@ -5,7 +5,7 @@
 namespace thalweg::python {
 
 /// What Python must supply or put right before a step can be planned. `_core.pyi` documents it.
-enum class Repair : std::uint8_t { version, shard, gradient, state, blocks, average };
+enum class Repair : std::uint8_t { version, shard, gradient, state, blocks, average, address };
 
 /// Reads an optimizer's groups, state and averages into the engine's `Parameter`s. It reads everything on
 /// each step, since PyTorch moves and replaces tensors with no signal. It changes nothing and calls no code

@@ -46,11 +46,12 @@ class Stepper {
     };
     samplings_.clear();
     for (const nb::handle average : field("averages")) {
-      samplings_.push_back({nb::cast<std::optional<double>>(average.attr("decay")),
-                            nb::cast<std::int64_t>(average.attr("start")),
-                            nb::cast<std::int64_t>(average.attr("every")),
-                            nb::cast<bool>(average.attr("due")), nb::cast<bool>(average.attr("forced")),
-                            viewer.numbers(average.attr("counts"), "counts of an average", 2, home)});
+      samplings_.push_back(
+          {nb::cast<std::optional<double>>(average.attr("decay")),
+           nb::cast<std::int64_t>(average.attr("start")), nb::cast<std::int64_t>(average.attr("every")),
+           nb::cast<bool>(average.attr("due")), nb::cast<bool>(average.attr("forced")),
+           viewer.numbers(average.attr("counts"), "counts of an average", 2, home),
+           nb::cast<bool>(average.attr("warmup")), nb::cast<std::optional<double>>(average.attr("power"))});
     }
     const bool decided = nb::cast<bool>(field("decided"));
     Control control{.device = home,
@@ -119,7 +120,8 @@ void bind_stepper(nb::module_& module) {
       .value("gradient", Repair::gradient)
       .value("state", Repair::state)
       .value("blocks", Repair::blocks)
-      .value("average", Repair::average);
+      .value("average", Repair::average)
+      .value("address", Repair::address);
   nb::class_<Stepper>(module, "Stepper")
       .def(nb::init<>())
       .def("prepare", &Stepper::prepare)

@@ -24,6 +24,10 @@ def check_defaults(rule: str, group: dict[str, Any], /) -> None:
     """Like `check_group`, but a negative `lr` is refused too."""
 
 def check_sampling(decay: float | None, start: int, every: int) -> None: ...
+def power_exponent(sigma_rel: float, /) -> float: ...
+def post_hoc(snapshots: Sequence[tuple[float, float]], sigma_rel: float, /) -> tuple[list[float], float]:
+    """See power_profile.hpp. A snapshot is its steps and its `sigma_rel`."""
+
 def sawtooth(high: float, low: float, cycle: int, step: int, /) -> float: ...
 def worth_quantizing(shape: Sequence[int], /) -> bool:
     """Whether `state_bits=8` applies to a parameter of this shape."""
@@ -164,6 +168,8 @@ class _Average(Protocol):
     every: int
     due: bool
     forced: bool
+    warmup: bool
+    power: float | None
 
 class _Work(Protocol):
     rule: str
@@ -213,6 +219,8 @@ class Repair(enum.Enum):
     """Its 8-bit state has been replaced, perhaps by blocks of an old version."""
     average = 5
     """With an average and an index: that accumulator does not suit its parameter."""
+    address = 6
+    """With anything and a parameter: it does not start at a multiple of its element's size."""
 
 class ParameterError(ValueError):
     """Its arguments are a message and the parameter."""

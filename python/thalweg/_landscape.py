@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 Metrics = dict[str, float]
+Units = Literal["distance", "filter-normalised"]
 
 
 def names_in(names: Collection[str]) -> list[str]:
@@ -17,7 +18,17 @@ def names_in(names: Collection[str]) -> list[str]:
 
 
 class Position(NamedTuple):
-    """The nearest point of a plane to some weights, and how far from it they are."""
+    """The nearest point of a plane to some weights, as `Plane.project` gives it.
+
+    Attributes:
+        x: Along the plane's first axis.
+        y: Along its second.
+        distance: How far the weights are from the plane, in Euclidean distance.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> x, y, distance = thalweg.Plane.around(model).project(model)
+    """
 
     x: float
     y: float
@@ -26,7 +37,23 @@ class Position(NamedTuple):
 
 @dataclasses.dataclass
 class Marker:
-    """Weights that are shown on a surface."""
+    """A checkpoint that is shown on a `Surface`.
+
+    Attributes:
+        label: Its name in pictures.
+        x: With `y`, its projection onto the plane.
+        distance: How far it is from the plane.
+        anchor: Whether it is one of the three that fix the plane, or the centre of `Plane.around`.
+        trajectory: Markers that share this name are joined in order.
+        values: Each metric at the weights themselves.
+        plane_values: Each metric at (x, y) on the plane.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> surface = thalweg.Plane.around(model).evaluate(model, lambda model: 1.5, grid=2)
+        >>> surface.markers[0].values
+        {'loss': 1.5}
+    """
 
     label: str
     x: float
@@ -34,11 +61,8 @@ class Marker:
     distance: float
     anchor: bool = False
     trajectory: str | None = None
-    """Markers that share this name are joined in order."""
     values: Metrics = dataclasses.field(default_factory=dict)
-    """Each metric at the weights themselves."""
     plane_values: Metrics = dataclasses.field(default_factory=dict)
-    """Each metric at (x, y) on the plane."""
 
 
 class Style(TypedDict, total=False):
@@ -64,6 +88,10 @@ class SurfaceData:
     """The anchors, then the further points, then the trajectories."""
     maximize: tuple[str, ...] = ()
     """The metrics of which more is better."""
+    units: Units = "distance"
+    """Those of x and y."""
+    explained_variance: tuple[float, float] | None = None
+    """On a run's PCA plane, the shares of its variance that lie along x and along y."""
 
     @property
     def masked(self) -> dict[str, int]:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import torch
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -72,7 +74,12 @@ class Uninterrupted(contextlib.ContextDecorator, Generic[T]):
             _stand_down(guards)
 
 
-_CRITICAL = Uninterrupted.__enter__.__code__, Uninterrupted.__exit__.__code__
+# Inside one of our blocks, an interruption of PyTorch's would leave autograd switched off.
+_CRITICAL = {
+    method.__code__
+    for manager in (Uninterrupted, torch.no_grad, torch.inference_mode)
+    for method in (manager.__enter__, manager.__exit__)
+}
 
 
 def _stand_down(guards: list[_Guard]) -> None:

@@ -49,7 +49,13 @@ THALWEG_INLINE double sample(const Sampling& sampling) {
     }
   }
   samples += 1;
-  return sampling.decay && samples > 1 ? 1 - *sampling.decay : 1 / samples;
+  if (sampling.power) {
+    return 1 - ::pow(1 - 1 / samples, *sampling.power + 1);
+  }
+  if (!sampling.decay || samples == 1) {
+    return 1 / samples;
+  }
+  return 1 - formats::smaller(*sampling.decay, sampling.warmup ? samples / (samples + 9) : 1);
 }
 
 THALWEG_INLINE void decide(const Decision& decision, Verdict& verdict) {

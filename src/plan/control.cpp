@@ -16,6 +16,9 @@ void validate(const Sampling& sampling) {
   if (sampling.decay && !rules::up_to_one.contains(*sampling.decay)) {
     refuse("decay is ", *sampling.decay, "; it must be in [0, 1]");
   }
+  if (sampling.power && (sampling.decay || !(*sampling.power >= 0))) {
+    refuse("power is ", *sampling.power, "; it must be 0 or more, and cannot be used with a decay");
+  }
   if (sampling.start < 0) {
     refuse("start is ", sampling.start, "; it must be 0 or more");
   }

@@ -1,14 +1,25 @@
 #include "plan/message.hpp"
 #include "plan/task.hpp"
 #include "standalone/average_impl.hpp"
+#include "thalweg/power_profile.hpp"
 
 namespace thalweg {
 namespace {
 
-constexpr int file_version = 1;
+constexpr int file_version = 2;
 
 cuda::Residence residence_of(bool on_cpu) {
   return on_cpu ? cuda::Residence::pinned_host : cuda::Residence::device;
+}
+
+Sampling sampling_of(const Ema& options) {
+  if (!options.sigma_rel) {
+    return {.decay = options.decay, .start = options.start, .every = options.every, .warmup = options.warmup};
+  }
+  if (options.decay != Ema().decay) {
+    refuse("decay and sigma_rel each set the average's length; give one of them");
+  }
+  return {.start = options.start, .every = options.every, .power = power_exponent(*options.sigma_rel)};
 }
 
 }  // namespace
@@ -61,14 +72,23 @@ void Average::Impl::check_sampled() const {
   }
 }
 
-void Average::Impl::list_records(const std::string& prefix, std::vector<standalone::Record>& records) {
+void Average::Impl::list_records(const std::string& prefix, int version,
+                                 std::vector<standalone::Record>& records) {
   if (counts.present()) {
-    records.push_back({prefix + (sampling.decay ? "EMA" : "SWA") + "/counts", &counts, 2});
+    const char* kind = sampling.decay ? "EMA" : "SWA";
+    records.push_back({prefix + (sampling.power ? "power-EMA" : kind) + "/counts", &counts, 2});
+  }
+  const bool has_warmup = sampling.decay && version > 1;
+  warmup = core::Owned(std::array{has_warmup && sampling.warmup ? 1.0 : 0.0}, Device{}, execution);
+  if (has_warmup) {
+    records.push_back({prefix + "EMA/warmup", &warmup, 1});
   }
   for (Entry& entry : entries) {
     records.push_back({prefix + "weights/" + entry.name, &entry.accumulator, 0, entry.weight.transposed()});
   }
 }
+
+void Average::Impl::take_loaded_options() { sampling.warmup = warmup.number(0, execution) != 0; }
 
 Average::Average(const Swa& options, Execution execution)
     : impl_(new Impl{{.start = options.start, .every = options.every},
@@ -85,10 +105,8 @@ Average::Average(const Swa& options, Execution execution)
 }
 
 Average::Average(const Ema& options, Execution execution)
-    : impl_(new Impl{{.decay = options.decay, .start = options.start, .every = options.every},
-                     std::nullopt,
-                     residence_of(options.on_cpu),
-                     std::move(execution)}) {
+    : impl_(
+          new Impl{sampling_of(options), std::nullopt, residence_of(options.on_cpu), std::move(execution)}) {
   validate(impl_->sampling);
 }
 
@@ -175,15 +193,17 @@ void Average::applied(const std::function<void()>& use) {
 
 void Average::save(const std::filesystem::path& path) const {
   std::vector<standalone::Record> records;
-  impl_->list_records("", records);
+  impl_->list_records("", file_version, records);
   standalone::write_state_file(path, file_version, records, impl_->execution);
 }
 
 void Average::load(const std::filesystem::path& path) {
   impl_->check_not_applied("load it");
   std::vector<standalone::Record> records;
-  impl_->list_records("", records);
-  standalone::restore(records, standalone::StateFile(path, file_version).read(records), impl_->execution);
+  standalone::StateFile file(path, file_version);
+  impl_->list_records("", file.version(), records);
+  standalone::restore(records, file.read(records), impl_->execution);
+  impl_->take_loaded_options();
 }
 
 }  // namespace thalweg

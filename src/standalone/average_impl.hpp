@@ -30,6 +30,7 @@ struct Average::Impl {
   std::map<std::string, std::size_t, std::less<>> index{};
   /// Steps seen and samples taken, on the first weight's device.
   core::Owned counts{};
+  core::Owned warmup{};  ///< `sampling.warmup`, on its way to a file or from one.
   Engine engine{};
   std::vector<Parameter> parameters{};  ///< Kept, like the next, so that a warm update allocates nothing.
   std::vector<TensorView> accumulators{};
@@ -45,7 +46,9 @@ struct Average::Impl {
   [[nodiscard]] Sampling sampling_for(std::int64_t step) const;
   void check_not_applied(const char* action) const;
   void check_sampled() const;
-  void list_records(const std::string& prefix, std::vector<standalone::Record>& records);
+  void list_records(const std::string& prefix, int version, std::vector<standalone::Record>& records);
+  /// Call it once the listed records are restored.
+  void take_loaded_options();
 };
 
 }  // namespace thalweg

@@ -104,7 +104,7 @@ struct Optimizer::Impl::Listing {
     }
     for (std::size_t a = 0; a < impl.averages.size(); ++a) {
       impl.averages[a].impl_->check_not_applied("save or load the optimizer");
-      impl.averages[a].impl_->list_records(message("averages/", a, "/"), records);
+      impl.averages[a].impl_->list_records(message("averages/", a, "/"), version, records);
     }
     for (std::size_t i = 0; contents == Contents::state_and_weights && i < impl.entries.size(); ++i) {
       const Entry& entry = impl.entries[i];
@@ -176,6 +176,9 @@ void Optimizer::load(const std::filesystem::path& path, Contents contents) {
   standalone::restore(listing.records, bytes, impl.options.execution);
   for (std::size_t i = 0; i < listing.old_states.size(); ++i) {
     listing.old_states[i].migrate(impl.entries[i].slots, impl.entries[i].tensors, impl.options.execution);
+  }
+  for (const Average& average : impl.averages) {
+    average.impl_->take_loaded_options();
   }
   impl.steps = static_cast<std::int64_t>(number_in(bytes[0]));
   impl.groups = groups;

@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <numeric>
+
 #include "trial.hpp"
 
 namespace thalweg::test {
@@ -23,7 +25,7 @@ TEST_P(Averages, AgreeInThePassAndByHand) {
   Optimizer optimizer(Sgd{.lr = 1});
   optimizer.add("w", weights.view(), grads.view());
   Average& swa = optimizer.follow(Swa{.start = 2, .every = 3, .on_cpu = true});
-  Average& ema = optimizer.follow(Ema{.decay = 0.5, .every = 4});
+  Average& ema = optimizer.follow(Ema{.decay = 0.5, .every = 4, .warmup = false});
   Average by_hand(Swa{.start = 2, .every = 3});
   by_hand.add("w", weights.view());
   ema.update();
@@ -37,9 +39,66 @@ TEST_P(Averages, AgreeInThePassAndByHand) {
   EXPECT_EQ(ema.samples(), 4);
 }
 
+TEST_P(Averages, WarmUpOrFollowThePowerProfile) {
+  const auto weights = array(Doubles{0});
+  const auto grads = array(Doubles{-1});
+  Optimizer optimizer(Sgd{.lr = 1});
+  optimizer.add("w", weights.view(), grads.view());
+  Average& warm = optimizer.follow(Ema{.decay = 0.3});
+  Average& power = optimizer.follow(Ema{.sigma_rel = 0.1});
+  double expected = 0;
+  double by_power = 0;
+  for (const double decay : {0.0, 2.0 / 11, 3.0 / 12, 0.3, 0.3}) {
+    optimizer.step();
+    const auto step = static_cast<double>(optimizer.steps());
+    expected = decay * expected + (1 - decay) * step;
+    by_power += step * (std::pow(step / 5, 7.9372) - std::pow((step - 1) / 5, 7.9372));
+  }
+  EXPECT_NEAR(value_of(warm, device()), expected, 1e-12);
+  EXPECT_NEAR(value_of(power, device()), by_power, 1e-4);
+}
+
+TEST(PowerProfile, HasThePapersExponents) {
+  EXPECT_NEAR(power_exponent(0.05), 16.97, 0.005);
+  EXPECT_NEAR(power_exponent(0.10), 6.94, 0.005);
+  EXPECT_EQ(power_exponent(0.2887), 0);
+  EXPECT_THAT(error_of([] { return Average(Ema{.sigma_rel = 0.3}); }), HasSubstr("sigma_rel is 0.3"));
+  EXPECT_THAT(error_of([] { return Average(Ema{.decay = 0.9, .sigma_rel = 0.1}); }),
+              HasSubstr("one of them"));
+}
+
+TEST(PowerProfile, IsRebuiltFromSnapshotsOfOtherLengthsEvenWithARepeat) {
+  std::array weight{0.0};
+  const std::array widths{0.05, 0.10, 0.15};
+  std::vector<Average> averages;
+  for (const double width : widths) {
+    averages.emplace_back(Ema{.sigma_rel = width}).add("w", std::span(weight));
+  }
+  std::vector<Snapshot> snapshots;
+  Doubles values;
+  for (int step = 1; step <= 2000; ++step) {
+    weight[0] = std::sqrt(step) + std::sin(step / 100.0);
+    for (std::size_t i = 0; i < widths.size(); ++i) {
+      averages[i].update();
+      if (step % 100 == 0 && i < 2) {
+        snapshots.push_back({static_cast<double>(step), widths[i]});
+        values.push_back(value_of(averages[i], {}));
+      }
+    }
+  }
+  snapshots.push_back(snapshots[30]);
+  values.push_back(values[30]);
+  const PostHoc fit = post_hoc(snapshots, 0.15);
+  const double wanted = value_of(averages[2], {});
+  EXPECT_NEAR(std::inner_product(values.begin(), values.end(), fit.coefficients.begin(), 0.0), wanted,
+              0.005 * std::abs(wanted - value_of(averages[1], {})));
+  EXPECT_LT(fit.error, 0.02);
+  EXPECT_GT(post_hoc(std::span(snapshots).first(1), 0.15).error, 0.5);
+}
+
 TEST_P(Averages, OfSixteenBitWeightsMove) {
   Tensor weights({1}, DType::bfloat16, device());
-  Average ema(Ema{.decay = 0.999});
+  Average ema(Ema{.decay = 0.999, .warmup = false});
   ema.add("w", weights.view());
   ema.update();
   weights.set({2});

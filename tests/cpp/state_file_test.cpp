@@ -280,8 +280,8 @@ class EachVersion : public testing::TestWithParam<std::string> {};
 INSTANTIATE_TEST_SUITE_P(, EachVersion, testing::Values("v1", "v2"));
 
 TEST_P(EachVersion, Resumes) {
-  SavedRun loaded;
-  SavedRun whole;
+  SavedRun loaded(GetParam() == "v1");  // It is the file that says whether the EMA warms up.
+  SavedRun whole(GetParam() != "v1");
   loaded.optimizer.load(fixtures / ("optimizer-" + GetParam() + ".thalweg"), with_weights);
   EXPECT_THAT(loaded.optimizer.state("SGD", "momentum_buffer"), Pointwise(DoubleNear(1e-12), {2.71, -5.42}));
   loaded.train(2);
@@ -294,6 +294,16 @@ TEST_P(EachVersion, Resumes) {
     to->copy_to("NAdam", std::span(b));
     EXPECT_THAT(a, Pointwise(DoubleNear(1e-12), b));
   }
+}
+
+TEST_P(EachVersion, OfAnEmaGoesOnAsItWas) {
+  std::array weight{12.0};
+  Average ema(Ema{.decay = 0.75});
+  ema.add("w", std::span(weight));
+  ema.load(fixtures / ("average-" + GetParam() + ".thalweg"));  // It has two samples, and stands at 4.
+  ema.update();
+  ema.copy_to("w", std::span(weight));
+  EXPECT_EQ(weight[0], GetParam() == "v1" ? 6 : 10);
 }
 
 /// The fixture holds one step of Adam on bfloat16 weights, with the gradient below.

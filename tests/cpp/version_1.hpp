@@ -47,9 +47,9 @@ struct SavedRun {
   std::array<double, 2> grad{1, -2};
   Optimizer optimizer{rules[0], {.max_grad_norm = 10}};
   Average& swa = optimizer.follow(Swa{});
-  Average& ema = optimizer.follow(Ema{.decay = 0.5});
+  Average& ema;
 
-  SavedRun() {
+  explicit SavedRun(bool warmup = true) : ema(optimizer.follow(Ema{.decay = 0.5, .warmup = warmup})) {
     for (std::size_t i = 0; i < rules.size(); ++i) {
       optimizer.add(name_of(rules[i]), std::span(weights).subspan(2 * i, 2), std::span(grad),
                     i == 0 ? 0 : optimizer.add_group(rules[i]));

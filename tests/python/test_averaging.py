@@ -41,7 +41,11 @@ def sample(average, model, value):
 def test_in_the_pass_by_hook_and_by_hand_agree_with_the_definition(dtype, decay, device):
     def average(model, optimizer=None):
         options = {"start": 2, "every": 3}
-        return SWA(model, optimizer, **options) if decay is None else EMA(model, optimizer, decay, **options)
+        return (
+            SWA(model, optimizer, **options)
+            if decay is None
+            else EMA(model, optimizer, decay, warmup=False, **options)
+        )
 
     # The second parameter has no gradient on some steps, and the third has none at all.
     model = model_of(torch.randn(700), torch.randn(3, 5), torch.randn(4), device=device, dtype=dtype)
@@ -78,7 +82,7 @@ def test_swa_is_the_mean_of_its_samples(values, start, every):
 
 def test_a_bfloat16_average_moves(device):
     model = model_of(1.0, device=device, dtype=torch.bfloat16)
-    ema = EMA(model, decay=0.999)
+    ema = EMA(model, decay=0.999, warmup=False)
     ema.update()
     for _ in range(1000):
         sample(ema, model, 2.0)
@@ -108,7 +112,7 @@ def test_tied_weights_are_averaged_once(device):
     model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)).to(device)
     model[1].weight = nn.init.zeros_(model[0].weight)
     optimizer = optim.SGD(model.parameters(), lr=1)
-    ema = EMA(model, optimizer, decay=0.5)
+    ema = EMA(model, optimizer, decay=0.5, warmup=False)
     ema.update()
     step(optimizer, -1.0)
     with ema.applied():
@@ -132,7 +136,7 @@ def test_a_step_that_the_scaler_skips_adds_no_sample(module, device):
 def test_several_averages_follow_one_optimizer_until_detached_or_dropped(module):
     model = model_of([0.0])
     optimizer = module.SGD(model, lr=1)
-    swa, ema = SWA(model, optimizer), EMA(model, optimizer, decay=0.25)
+    swa, ema = SWA(model, optimizer), EMA(model, optimizer, decay=0.25, warmup=False)
     for _ in range(20):
         EMA(model, optimizer)
     gc.collect()
@@ -377,6 +381,8 @@ def test_a_sawtooth_between_other_schedulers(module):
     [
         (lambda model, optimizer: EMA(model, optimizer, decay=1.5), "decay is 1.5"),
         (lambda model, optimizer: EMA(model, optimizer, decay=math.nan), "decay is nan"),
+        (lambda model, optimizer: EMA(model, sigma_rel=0.3), "sigma_rel is 0.3"),
+        (lambda model, optimizer: EMA(model, decay=0.9, sigma_rel=0.1), "give one of them"),
         (lambda model, optimizer: SWA(model, optimizer, every=0), "every is 0"),
         (lambda model, optimizer: SWA(model, optimizer, start=-1), "start is -1"),
         (lambda model, optimizer: SWA(model, 0.999), "optimizer is a float"),

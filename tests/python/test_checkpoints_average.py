@@ -283,7 +283,6 @@ def test_nothing_is_replaced_unasked_and_no_input_ever():
     refused(ValueError, "would replace the input", paths, paths[0], force=True)
     refused(ValueError, "would replace the input", paths, paths[0], force=True, last=1)
     refused(ValueError, "would replace the input", paths, ".", force=True)
-    refused(ValueError, "end its name with .safetensors", paths, "out.pt")
     refused(ValueError, "there is none", paths, "folder")
     refused(FileNotFoundError, "does not exist", paths, "absent/out.safetensors")
     assert averaged(paths) == {"w": 0.5}

@@ -77,6 +77,9 @@ def test_what_a_layer_derives_follows_the_average(layer, evaluating, some):
         assert model(ONE).item() == pytest.approx(3)
     assert_identical((model.state_dict(), [module.training for module in model.modules()]), before)
     assert model(ONE).item() == pytest.approx(4.7)
+    model.train()
+    with average.applied():
+        assert model(ONE).item() == pytest.approx(3)
 
 
 @pytest.mark.parametrize("layer", [Cached, Folding])
@@ -287,7 +290,7 @@ def test_packed_codes_are_left_alone(declared):
     if declared:
         model.base.quant_state = object()
     optimizer = optim.SGD([model.weight], lr=1)
-    average = EMA(model, optimizer, 0.5)
+    average = EMA(model, optimizer, 0.5, params=model.parameters())
     train(model, optimizer, 3)
     with average.applied():
         assert torch.equal(model.base.view(torch.int16), codes)
@@ -398,3 +401,25 @@ def test_an_edited_measure_is_noticed_although_its_first_value_is_the_same(tmp_p
     line.evaluate(Cached(), lambda m: m.w, 5, resume=tmp_path / "progress")
     with pytest.raises(ValueError, match="now measures"):
         line.evaluate(Cached(), lambda m: 2 * m.w, 5, resume=tmp_path / "progress")
+
+
+@pytest.mark.parametrize("use", ["AdamW", "Muon", "average", "in backward", "line"])
+def test_weights_may_lie_at_any_byte_as_from_pretrained_leaves_them(use):
+    def run(offset):
+        torch.manual_seed(0)
+        model, other = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+        file = bytearray(offset) + model.weight.detach().numpy().tobytes()
+        model.weight = nn.Parameter(torch.frombuffer(file, dtype=torch.float32, offset=offset).view(8, 8))
+        if use == "line":
+            return Line(model, other).evaluate(model, lambda m: m.weight.sum(), 3).values
+        optimizer = getattr(torch.optim if use == "average" else optim, use if use == "Muon" else "AdamW")(
+            model.parameters()
+        )
+        if use == "in backward":
+            thalweg.step_in_backward(model, optimizer)
+        average = EMA(model, optimizer)
+        model.weight.square().sum().backward()
+        optimizer.step()
+        return average.model_state_dict()
+
+    assert_identical(run(3), run(0))

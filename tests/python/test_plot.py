@@ -49,6 +49,40 @@ window.onload = async () => {
 };
 </script>"""
 
+# Counts the 3-D view's coloured pixels, drags it, chooses the other metric, and counts again.
+PROBE_3D = """<script>
+const plot = [...document.querySelectorAll(".js-plotly-plot")].find(one => one.layout.scene);
+const seen = {titles: [], coloured: []}, pause = () => new Promise(done => setTimeout(done, 500));
+async function look() {
+  await pause();
+  const image = new Image(), canvas = document.createElement("canvas"), pen = canvas.getContext("2d");
+  const picture = plot._fullLayout.scene._scene.toImage("png");
+  await new Promise(done => { image.onload = done; image.src = picture; });
+  pen.drawImage(image, 0, 0, canvas.width, canvas.height);
+  const pixels = pen.getImageData(0, 0, canvas.width, canvas.height).data;
+  const coloured = pixels.filter((red, i) => i % 4 == 0 && Math.abs(red - pixels[i + 2]) > 15);
+  seen.coloured.push(4 * coloured.length / pixels.length);
+  seen.titles.push(plot._fullLayout.scene.zaxis.title.text);
+}
+function mouse(target, type, x, buttons) {
+  const box = target.getBoundingClientRect(), place = {clientX: box.left + x, clientY: box.top + 150};
+  target.dispatchEvent(new MouseEvent(type, {...place, bubbles: true, buttons}));
+}
+window.onload = async () => {
+  await look();
+  const scene = plot._fullLayout.scene._scene, before = scene.getCamera().eye.x, canvas = scene.glplot.canvas;
+  mouse(canvas, "mousedown", 200, 1); await pause();
+  mouse(canvas, "mousemove", 300, 1); await pause();
+  mouse(canvas, "mouseup", 300, 0); await pause();
+  seen.turned = Math.abs(scene.getCamera().eye.x - before) > 0.1;
+  mouse(plot.querySelector(".updatemenu-header"), "click", 0, 0); await pause();
+  mouse(plot.querySelectorAll(".updatemenu-dropdown-button")[1], "click", 0, 0);
+  await look();
+  document.body.innerHTML = "<pre id=seen></pre>";
+  document.getElementById("seen").textContent = JSON.stringify(seen);
+};
+</script>"""
+
 
 def texts(result, **style):
     root = ElementTree.fromstring(plot.render(result, "svg", **style))
@@ -160,19 +194,36 @@ def test_damaged_json_names_the_place(tmp_path, old, new, error):
         Surface.load(tmp_path / "bad.json")
 
 
-@pytest.mark.skipif(not shutil.which("chromium") and os.environ.get("CI") != "true", reason="no chromium")
-def test_the_page_hovers_and_zooms_offline(tmp_path):
-    page = tmp_path / "page.html"
-    Surface.load(FIXTURE).save(page)
-    page.write_bytes(page.read_bytes() + PROBE.encode())
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+needs_chromium = pytest.mark.skipif(
+    not shutil.which("chromium") and os.environ.get("CI") != "true", reason="no chromium"
+)
+
+
+def seen_in_browser(surface, probe, folder):
+    surface.save(page := folder / "page.html")
+    page.write_bytes(page.read_bytes() + probe.encode())
+    flags = ["--headless", "--no-sandbox", "--disable-background-networking"]
+    flags += ["--use-angle=swiftshader", "--enable-unsafe-swiftshader"]  # WebGL, with no GPU.
     flags += ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--window-size=1400,1000"]
-    flags += [f"--user-data-dir={tmp_path / 'profile'}", "--virtual-time-budget=20000", "--dump-dom"]
+    flags += [f"--user-data-dir={folder / 'profile'}", "--virtual-time-budget=20000", "--dump-dom"]
     run = subprocess.run(["chromium", *flags, page.as_uri()], capture_output=True, timeout=120, check=True)
-    seen = json.loads(html.unescape(re.search('<pre id="seen">(.*)</pre>', run.stdout.decode())[1]))
+    return json.loads(html.unescape(re.search('<pre id="seen">(.*)</pre>', run.stdout.decode())[1]))
+
+
+@needs_chromium
+def test_the_page_hovers_and_zooms_offline(tmp_path):
+    seen = seen_in_browser(Surface.load(FIXTURE), PROBE, tmp_path)
     assert seen["labels"][:2] == ["</script>0", "$x$9"]
     assert seen["labels"][3] == "above27 (plane: 2)5 off the plane"
     assert seen["scales"][0] == pytest.approx(seen["scales"][1])
     assert seen["hover"] == "29x 5, y 2"
     assert seen["range"] == pytest.approx([0, 5], abs=0.1)
     assert seen["fetched"] == 0
+
+
+@needs_chromium
+def test_the_3d_view_is_drawn_turns_and_changes_metric(tmp_path):
+    seen = seen_in_browser(Surface.load(FIXTURE), PROBE_3D, tmp_path)
+    assert seen["titles"] == ["loss", "holed"]
+    assert min(seen["coloured"]) > 0.05
+    assert seen["turned"]

@@ -1,7 +1,4 @@
-"""Hugging Face's Trainer, accelerate, Lightning and torch.compile, each run for real.
-
-Each trains with mixed precision, gradient accumulation, a scheduler, clipping, 8-bit state and an average.
-"""
+"""accelerate, torch.compile and a bare Trainer, each run for real. The integrations have their own files."""
 
 import pytest
 import torch
@@ -37,40 +34,6 @@ def outcome(model, optimizer, ema):
     assert ema.samples == STEPS
     assert any("exp_avg_codes" in entry for entry in optimizer.state.values())
     return model.state_dict(), optimizer.state_dict()["state"], ema.state_dict()["weights"]
-
-
-def test_hugging_face_trainer(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    from examples.trainers import SaveAverage
-
-    def run(folder, resume=None):
-        model = Regression()
-        optimizer = optim.AdamW(model.parameters(), **OPTIONS)
-        ema = thalweg.EMA(model, optimizer, decay=0.9)
-        arguments = transformers.TrainingArguments(
-            tmp_path / folder,
-            use_cpu=True,
-            bf16=True,
-            per_device_train_batch_size=2,
-            gradient_accumulation_steps=2,
-            max_steps=STEPS,
-            warmup_steps=2,
-            max_grad_norm=0,
-            save_steps=3,
-            report_to=[],
-            disable_tqdm=True,
-        )
-        transformers.Trainer(
-            model,
-            arguments,
-            train_dataset=examples(),
-            optimizers=(optimizer, None),
-            callbacks=[SaveAverage(ema, resume)],
-        ).train(resume_from_checkpoint=resume)
-        return outcome(model, optimizer, ema)
-
-    straight = run("straight")
-    assert_identical(run("resumed", str(tmp_path / "straight/checkpoint-3")), straight)
 
 
 @for_peers()
@@ -143,45 +106,6 @@ def test_accelerate(tmp_path):
     straight = outcome(*run(0, STEPS))
     run(0, 3)
     assert_identical(outcome(*run(3, STEPS)), straight)
-
-
-def test_lightning(tmp_path):
-    lightning = pytest.importorskip("lightning")
-    from examples.trainers import KeepAverage
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = Regression()
-
-        def training_step(self, batch, _index):
-            return self.model(**batch)["loss"]
-
-        def configure_optimizers(self):
-            optimizer = optim.AdamW(self.parameters(), **OPTIONS)
-            scheduler = thalweg.SawtoothLR(optimizer, 0.01, 0.001, cycle=4)
-            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
-
-    def run(epochs, resume=None):
-        module, callback = Module(), KeepAverage(decay=0.9)
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            precision="bf16-mixed",
-            accumulate_grad_batches=2,
-            max_epochs=epochs,
-            callbacks=[callback],
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
-        trainer.fit(module, torch.utils.data.DataLoader(examples(12), batch_size=2), ckpt_path=resume)
-        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
-        return module, trainer.optimizers[0], callback.average
-
-    straight = outcome(*run(2))
-    run(1)
-    assert_identical(outcome(*run(2, tmp_path / "1.ckpt")), straight)
 
 
 @pytest.mark.not_on_the_stand_in("Dynamo does not compile under a dispatch mode")

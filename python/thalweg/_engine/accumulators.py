@@ -13,7 +13,7 @@ _dropped_in_a_capture: list[object] = []
 
 @dataclasses.dataclass(slots=True)
 class Accumulators:
-    """Local shards, made when they are first needed, and the options of `Sampling` in engine.hpp."""
+    """Local shards, made when they are first needed, and the options of `Sampling` in sampling.hpp."""
 
     decay: float | None
     start: int
@@ -21,6 +21,8 @@ class Accumulators:
     on_cpu: bool
     due: bool = True
     forced: bool = False
+    warmup: bool = False
+    power: float | None = None
     params: list[Tensor] = dataclasses.field(default_factory=list)
     accumulators: list[Tensor | None] = dataclasses.field(default_factory=list)
     counts: Tensor = dataclasses.field(
@@ -46,8 +48,8 @@ class Accumulators:
         """A view of some of the parameters, ready to be sampled."""
         params, accumulators = [self.params[i] for i in indices], [self.fit(i) for i in indices]
         # With `on_cpu` off, dropping the view does not wait for the GPU.
-        return Accumulators(
-            self.decay, self.start, self.every, False, self.due, self.forced, params, [*accumulators], counts
+        return dataclasses.replace(
+            self, on_cpu=False, params=params, accumulators=[*accumulators], counts=counts
         )
 
     def without(self, stepped: Container[int]) -> "Accumulators":

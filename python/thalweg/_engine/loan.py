@@ -28,6 +28,9 @@ class Copies:
     def _read_versions(self) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]
 
+    def by_id(self) -> dict[int, Tensor]:
+        return dict(zip(map(id, self.tensors), self._copies, strict=True))
+
     def were_written(self) -> bool:
         """Quick, but blind to a write through `.data`."""
         return self._read_versions() != self._versions
@@ -84,7 +87,7 @@ class Loan:
         self._model = model
         self._own_modes = self.modes.get()
         params = list(params)
-        near = _near(self.modes.modules, params) if self.modes.matter else []
+        near = folded_into(self.modes.modules, params) if self.modes.matter else []
         self._own = Copies([*params, *near, *model.buffers()], via_cpu=via_cpu)
         self._unfolded = Copies(())
         self._via_cpu = via_cpu
@@ -93,6 +96,10 @@ class Loan:
         if self.modes.matter and not all(self._own_modes):
             self.modes.switch(training=True)
             self._unfolded = Copies(self._own.changed(), via_cpu=self._via_cpu)
+
+    def own_values(self) -> dict[int, Tensor]:
+        """By a tensor's id, what its local shard will be set back to."""
+        return self._own.by_id()
 
     def to_training(self) -> None:
         """Make the model ready to be written. Unfolding a weight is not exact, so that is put back."""
@@ -120,7 +127,7 @@ class Loan:
             self._own.put_back()
 
 
-def _near(all_modules: Iterable[nn.Module], params: list[Tensor]) -> list[Tensor]:
+def folded_into(all_modules: Iterable[nn.Module], params: list[Tensor]) -> list[Tensor]:
     """What these may be folded into: the parameters of a module that acts on its mode, and its children's."""
     lent = set(map(id, params))
     found: list[Tensor] = []

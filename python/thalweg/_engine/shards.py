@@ -79,6 +79,15 @@ def placed_like(param: Any, shard: Tensor, shape: tuple[int, ...]) -> Tensor:
     )
 
 
+def cut_like(param: Any, tensor: Tensor) -> Tensor:
+    """Cut a whole tensor, which every rank has, as the parameter is cut."""
+    if not is_sharded(param) or is_sharded(tensor):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.detach(), param.device_mesh, param.placements, src_data_rank=None)
+
+
 def check_placed_alike(what: str, tensor: Tensor, param: Tensor) -> None:
     """Raise ValueError unless both are plain, or this rank has the same shard of both."""
 

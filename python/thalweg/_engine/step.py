@@ -16,7 +16,7 @@ from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.norm import GlobalNorm
 from thalweg._engine.scalars import Scalars
 from thalweg._engine.shards import Place
-from thalweg._engine.tensors import local
+from thalweg._engine.tensors import local, realign
 
 Group = dict[str, Any]
 
@@ -66,6 +66,9 @@ class Work:
     def repair(self, kind: _core.Repair, owner: Any, subject: Any) -> None:
         if kind is _core.Repair.average:
             owner.fit(subject)
+            return
+        if kind is _core.Repair.address:
+            realign(subject)
             return
         assert self.optimizer is not None
         match kind:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from thalweg import _core
+from thalweg._engine.tensors import realign
 
 
 class Combiner:
@@ -37,6 +38,7 @@ class Combiner:
         tensor must then call `mark_written`.
         """
         seed = None if dither is None else zlib.crc32(dither.encode(errors="backslashreplace"))
+        realign(out)
         self._engine.combine(inputs, coefficients, out, seed, first)
         return out
 

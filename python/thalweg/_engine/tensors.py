@@ -29,6 +29,14 @@ def local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
+def realign(tensor: Tensor) -> None:
+    """`from_pretrained` leaves weights where they lie in their file, which may be at any byte."""
+    shard = local(tensor)
+    if shard.data_ptr() % shard.itemsize:
+        with torch.inference_mode(shard.is_inference()):
+            shard.data = shard.data.clone()
+
+
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of a weight's plain state and averages."""
     return torch.promote_types(dtype, torch.float32)

@@ -1,6 +1,8 @@
-"""SWA and EMA."""
+"""What SWA and EMA share."""
 
+import dataclasses
 import operator
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,29 +12,32 @@ from torch import Tensor, nn
 from thalweg import _core
 from thalweg._engine import modules, shards
 from thalweg._engine.accumulators import Accumulators
-from thalweg._engine.loan import lent
+from thalweg._engine.loan import Loan, lent
 from thalweg._engine.step import Driver, Work
-from thalweg._engine.tensors import is_sharded, local, not_compiled
-from thalweg._uninterrupted import uninterrupted
+from thalweg._engine.tensors import local, not_compiled
+from thalweg._uninterrupted import Uninterrupted, uninterrupted
 from thalweg.averaging import _follow
+from thalweg.averaging._batch_norm import reporting_to
 from thalweg.averaging._copied import copied_state_dicts
+from thalweg.averaging._frozen import has_stood_still
 from thalweg.averaging._sawtooth import SawtoothLR
-from thalweg.averaging._tracked import Tracked
+from thalweg.averaging._state import Foreign, State, Statistics, counts_of, read_foreign
+from thalweg.averaging._tracked import Tracked, saved_buffers
 from thalweg.optim._base import Optimizer
-
-FORMAT = 1
-"""The version of `state_dict()`."""
 
 Device = torch.device | str | None
 
 
 class Average:
-    """A running average of a model's parameters, in float32 or wider. Buffers are not averaged.
+    """A running average of a model's weights, in float32 or wider. Make one with `EMA` or `SWA`.
 
-    With a Thalweg optimizer it is updated in the step's own pass, with any other by a hook, and with none
-    by `update()`. Step i is sampled if i > start and i - start is a multiple of `every`. Skipped steps are
-    not counted. `params` chooses some of the model's parameters. `device="cpu"` keeps the average of a GPU
-    model in pinned memory.
+    With a Thalweg optimizer it is updated inside the fused step, with any other by a hook, and with none by
+    `update()`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> isinstance(thalweg.EMA(model), thalweg.averaging.Average)
+        True
     """
 
     def __init__(
@@ -40,30 +45,46 @@ class Average:
         model: nn.Module,
         optimizer: torch.optim.Optimizer | None,
         *,
-        decay: float | None,
         start: int,
         every: int,
-        at: SawtoothLR | None,
         params: Iterable[Tensor] | None,
+        buffers: bool,
         device: Device,
+        decay: float | None = None,
+        warmup: bool = False,
+        sigma_rel: float | None = None,
+        at: SawtoothLR | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
         if device is not None and torch.device(device).type != "cpu":
             raise ValueError(f"device is {device!r}; it must be 'cpu', or None to stay beside each parameter")
         _core.check_sampling(decay, operator.index(start), operator.index(every))
-        self._model = modules.unwrapped(model)
+        self._wrapped, self._model = model, modules.unwrapped(model)
         self._optimizer = None if optimizer is None else _follow.real_optimizer(optimizer)
         self._schedule = at
-        self._position: int | None = None  # The schedule's, at the last step.
-        self._sampling = Accumulators(decay, start, every, on_cpu=device is not None)
-        self._tracked = Tracked(self._model, params, self._sampling)
+        self._position = -1  # The schedule's, at the last step.
+        self._sampling = Accumulators(decay, start, every, on_cpu=device is not None, warmup=warmup)
+        self._set_sigma_rel(sigma_rel)
+        self._tracked = Tracked(self._model, params, self._sampling, buffers=buffers)
+        self._statistics = Statistics()
         self._driver = Driver()
-        self._is_applied = self._has_stepped = self._is_checked = False
+        self._loan: Loan | None = None
+        self._has_stepped = self._is_checked = False
         self._start_following()
 
+    def _set_sigma_rel(self, sigma_rel: float | None) -> None:
+        self._sampling.power = None if sigma_rel is None else _core.power_exponent(sigma_rel)
+        self._sigma_rel = sigma_rel
+
     def _start_following(self) -> None:
-        self._stop = None if self._optimizer is None else _follow.follow(self, self._optimizer)
+        self._stop = _follow.follow(self, self._optimizer)
+
+    def _follow(self, optimizer: torch.optim.Optimizer) -> None:
+        """For a trainer, which may make its optimizer only when training starts."""
+        self._stop()
+        self._optimizer, self._is_checked = _follow.real_optimizer(optimizer), False
+        self._start_following()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stop": None}
@@ -73,15 +94,19 @@ class Average:
         self._start_following()
 
     @property
+    def _is_applied(self) -> bool:
+        return self._loan is not None
+
+    @property
     def samples(self) -> int:
         """How many samples the average holds. On a GPU, reading this waits for it."""
         return int(self._sampling.counts[1])
 
     def detach(self) -> None:
-        """Stop following the optimizer."""
-        if self._stop is not None:
-            self._stop()
-        self._optimizer = self._stop = None
+        """Stop following the optimizer. The average stays as it is, and `update()` still adds to it."""
+        self._stop()
+        self._optimizer = None
+        self._start_following()
 
     def update(self) -> None:
         """With no optimizer, count a step and sample it if it is due.
@@ -99,95 +124,163 @@ class Average:
         since = int(sampling.counts[0]) - sampling.start
         return sampling.due and since > 0 and since % sampling.every == 0
 
+    def applied(self) -> Uninterrupted[None]:
+        """Swap the average into the model, for a `with` block.
+
+        On exit, also by an error or Ctrl-C, the model's parameters, buffers and modes are as they were.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 2)
+            >>> ema = thalweg.EMA(model)
+            >>> ema.update()
+            >>> with ema.applied():
+            ...     outputs = model(torch.ones(4))
+        """
+        return self._applied(with_old_statistics=False)
+
     @uninterrupted
-    def applied(self) -> Iterator[None]:
-        """Let the model hold the average. On exit its parameters, buffers and modes are as they were."""
+    def _applied(self, *, with_old_statistics: bool) -> Iterator[None]:
         self._check_not_applied("apply it again")
-        if self.samples == 0:
-            sampling = self._sampling
+        sampling, samples = self._sampling, self.samples
+        if samples == 0:
             raise RuntimeError(
                 f"the average has no sample yet, after {int(sampling.counts[0])} steps with "
                 f"start={sampling.start} and every={sampling.every}"
                 + ("" if self._schedule is None else ", at the schedule's low points")
             )
-        on_cpu = self._sampling.on_cpu
-        pairs = [(param, self._sampling.fit(index)) for index, param in enumerate(self._tracked.refresh())]
-        pairs = [(param, average) for param, average in pairs if not _has_stood_still(param, average)]
+        pairs = [(param, sampling.fit(i)) for i, param in enumerate(self._tracked.averaged().values())]
+        pairs = [(param, average) for param, average in pairs if not has_stood_still(param, average)]
         params = [param for param, _ in pairs]
+        if with_old_statistics or self._statistics.samples == samples:
+            buffers = saved_buffers(self._model)
+            pairs += [
+                (buffers[name], one) for name, one in self._statistics.buffers.items() if name in buffers
+            ]
         with (
-            lent(self._model, params, via_cpu=on_cpu) as loan,
-            copied_state_dicts(self._model, params, on_cpu),
+            lent(self._model, params, via_cpu=sampling.on_cpu) as loan,
+            copied_state_dicts(self._model, params, sampling.on_cpu),
+            reporting_to(self._keep_statistics),
         ):
-            self._is_applied = True
+            self._loan = loan
             try:
                 loan.write(pairs)
                 yield
             finally:
-                self._is_applied = False
+                self._loan = None
+
+    def _displaced(self) -> dict[str, Tensor]:
+        """Inside `applied()`, copies of the model's own values where the average may have put its own."""
+        own = {} if self._loan is None else self._loan.own_values()
+        tensors = self._tracked.tensors | saved_buffers(self._model)
+        return {
+            name: shards.placed_like(
+                tensors[name], own[id(tensors[name])].to(tensors[name].device), tensors[name].shape
+            )
+            for name in (*self._tracked.names, *self._statistics.buffers)
+            if id(tensors.get(name)) in own
+        }
+
+    def _keep_statistics(self, written: Iterable[Tensor]) -> None:
+        ids, old = set(map(id, written)), self._statistics
+        new = {
+            name: one.to("cpu", copy=True)
+            for name, one in saved_buffers(self._model).items()
+            if id(one) in ids
+        }
+        if new:
+            self._statistics = Statistics(
+                self.samples, (old.buffers if old.samples == self.samples else {}) | new
+            )
+
+    def model_state_dict(self) -> dict[str, Any]:
+        """Export the averaged model: a copy of its state dict, which `model.load_state_dict` loads strictly.
+
+        Batch norm has the statistics that `update_bn` last gave it inside `applied()`. If there are none, it
+        has the averaged ones with `buffers=True`, and otherwise the live model's.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 2)
+            >>> ema = thalweg.EMA(model)
+            >>> ema.update()
+            >>> torch.save(ema.model_state_dict(), "ema.pt")
+        """
+        if self._is_applied:
+            with copied_state_dicts(self._model, self._model.parameters(), self._sampling.on_cpu):
+                return self._wrapped.state_dict()
+        if self._statistics.buffers and (since := self.samples - self._statistics.samples):
+            warnings.warn(
+                f"the average has taken {since} samples since update_bn gave it its statistics: run "
+                "thalweg.update_bn(loader, model) inside applied() again",
+                stacklevel=2,
+            )
+        with self._applied(with_old_statistics=True):
+            return self.model_state_dict()
+
+    def start_from(self, weights: Foreign, samples: int | None = None) -> None:
+        """Take over another tool's average, and go on from it with this one's options.
+
+        Args:
+            weights: An averaged model or its state dict, such as PyTorch's `AveragedModel`, timm's
+                `ModelEmaV3` or diffusers' `EMAModel`; or tensors in the order of `model.parameters()`.
+            samples: How many updates went into it. It is needed unless `weights` holds that count.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 2)
+            >>> old = torch.optim.swa_utils.AveragedModel(model)
+            >>> old.update_parameters(model)
+            >>> swa = thalweg.SWA(model)
+            >>> swa.start_from(old)
+            >>> swa.samples
+            1
+        """
+        found, samples = read_foreign(weights, samples, self._model, self._tracked.refresh())
+        counts = counts_of(self._sampling.start + samples * self._sampling.every, samples)
+        state = dataclasses.replace(self._state({}), weights=found, counts=counts, statistics=Statistics())
+        self._load(dataclasses.replace(state, frozen=None))
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values. As with a module's, the tensors are the live ones and not copies."""
-        sampling = self._sampling
-        weights = {}
-        for index, (name, param) in enumerate(self._named_params().items()):
-            shard = sampling.fit(index)
-            weights[name] = shards.placed_like(param, shard, param.shape) if is_sharded(param) else shard
-        sampling.wait_for_gpus()
-        return {
-            "thalweg_format": FORMAT,
-            "decay": sampling.decay,
-            "start": sampling.start,
-            "every": sampling.every,
-            "schedule_position": -1 if self._position is None else self._position,
-            "counts": sampling.counts,
-            "weights": weights,
+        """What is needed to resume. As with a module's, the tensors are the live ones and not copies."""
+        weights = {
+            name: shards.placed_like(param, self._sampling.fit(index), param.shape)
+            for index, (name, param) in enumerate(self._tracked.averaged().items())
         }
+        self._sampling.wait_for_gpus()
+        return self._state(weights).to_dict()
+
+    def _state(self, weights: dict[str, Tensor]) -> State:
+        sampling = self._sampling
+        options = sampling.decay, sampling.warmup, self._sigma_rel, sampling.start, sampling.every
+        frozen = tuple(self._tracked.frozen)
+        return State(*options, self._position, sampling.counts, weights, frozen, self._statistics)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in a saved average and its options. If they do not fit, raise ValueError and do nothing."""
-        params = self._named_params()
-        self._check_saved(state_dict, params)
-        sampling = self._sampling
-        sampling.wait_for_gpus()
-        for index, name in enumerate(params):
-            modules.assign(sampling.fit(index), local(state_dict["weights"][name]))
-        modules.assign(sampling.counts, state_dict["counts"])
-        sampling.decay, sampling.start, sampling.every = (
-            state_dict[key] for key in ("decay", "start", "every")
-        )
-        self._position = state_dict["schedule_position"]
+        self._load(State.from_dict(state_dict))
 
-    def _check_saved(self, saved: Mapping[str, Any], params: dict[str, Tensor]) -> None:
-        if saved.get("thalweg_format") != FORMAT:
-            raise ValueError(
-                f"this is not the state of an average in format {FORMAT}: "
-                f"its 'thalweg_format' is {saved.get('thalweg_format')!r}"
-            )
-        if missing := {"decay", "start", "every", "schedule_position", "counts", "weights"} - saved.keys():
-            raise ValueError(f"the saved average has no {sorted(missing)}")
-        if (saved["decay"] is None) != (self._sampling.decay is None):
+    def _load(self, state: State) -> None:
+        sampling, tracked = self._sampling, self._tracked
+        self._check_not_applied("load the average")
+        if (state.decay is None and state.sigma_rel is None) != (
+            sampling.decay is None and sampling.power is None
+        ):
             raise ValueError(f"an {type(self).__name__} cannot load the state of the other kind of average")
-        _core.check_sampling(saved["decay"], saved["start"], saved["every"])
-        counts = saved["counts"]
-        if counts.shape != (2,) or not all(0 <= count <= 2**53 for count in counts.tolist()):
-            raise ValueError(
-                f"the saved counts are {counts}; they must be the steps seen and the samples taken"
-            )
-        if odd := sorted(params.keys() ^ (saved["weights"].keys() - self._tracked.left_alone)):
-            raise ValueError(
-                f"{len(odd)} parameters are in only the model or the saved average, such as '{odd[0]}'"
-            )
-        for name, param in params.items():
-            weights = saved["weights"][name]
-            if weights.shape != param.shape:
-                raise ValueError(
-                    f"the saved '{name}' has shape {tuple(weights.shape)}, not {tuple(param.shape)}"
-                )
-            shards.check_placed_alike(f"the saved '{name}'", weights, param)
-
-    def _named_params(self) -> dict[str, Tensor]:
-        params = self._tracked.refresh()
-        return dict(zip(self._tracked.names, params, strict=True))
+        state.check_fits(tracked, saved_buffers(self._model))
+        needless = {
+            name
+            for name, param in tracked.tensors.items()
+            if state.frozen is None and tracked.takes_all and isinstance(param, nn.Parameter)
+            if name in state.weights and has_stood_still(param, state.weights[name])
+        }
+        sampling.wait_for_gpus()
+        tracked.keep_only(state.weights.keys() - needless)
+        for index, name in enumerate(tracked.names):
+            modules.assign(sampling.fit(index), local(state.weights[name]))
+        modules.assign(sampling.counts, state.counts)
+        sampling.decay, sampling.warmup = state.decay, state.warmup
+        sampling.start, sampling.every, self._position = state.start, state.every, state.position
+        self._set_sigma_rel(state.sigma_rel)
+        buffers = {name: one.to("cpu", copy=True) for name, one in state.statistics.buffers.items()}
+        self._statistics = Statistics(state.statistics.samples, buffers)
 
     def _check_not_applied(self, action: str) -> None:
         if self._is_applied:
@@ -197,7 +290,7 @@ class Average:
         schedule = self._schedule
         if schedule is None:
             return True
-        if self._sampling.params[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        if next(iter(self._tracked.tensors.values())).is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "a CUDA graph cannot follow at=, which is read on the CPU: use start= and every="
             )
@@ -210,14 +303,17 @@ class Average:
 
     def _plan(self, *, forced: bool) -> Accumulators:
         self._check_not_applied("take a sample" if forced else "step")
-        params = self._tracked.refresh()
+        self._tracked.for_step()
         if self._optimizer is not None and not forced:
             if not self._is_checked:
-                _follow.check_shared(params, self._optimizer)
+                _follow.check_shared(self._tracked.tensors.values(), self._optimizer)
             self._has_stepped = self._is_checked = True
         self._sampling.forced = forced
         self._sampling.due = forced or self._is_due()
         return self._sampling
+
+    def _before_any_step(self) -> None:
+        self._tracked.wake()
 
     def _before_step(self) -> Accumulators | None:
         """This average's part in the step that a Thalweg optimizer is about to take."""
@@ -234,75 +330,4 @@ class Average:
         self._driver.run(Work(self._describe, state, [self._plan(forced=forced)], found_inf=skipped))
 
     def _describe(self, param: Tensor) -> str:
-        return next(f"parameter '{name}'" for name, other in self._named_params().items() if other is param)
-
-
-def _has_stood_still(param: Tensor, average: Tensor) -> bool:
-    """If so it is left alone. Its bits may be packed codes, and a NaN among those would not survive."""
-    if param.requires_grad:
-        return False
-    weight = local(param).detach()
-    return bool(((average.to(weight.device, weight.dtype) == weight) | weight.isnan()).all())
-
-
-class SWA(Average):
-    """Stochastic weight averaging (Izmailov et al. 2018): the mean of the samples.
-
-    With `at`, a `SawtoothLR`, the samples are the steps after `start` that fall on its low points.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer | None = None,
-        *,
-        start: int = 0,
-        every: int = 1,
-        at: SawtoothLR | None = None,
-        params: Iterable[Tensor] | None = None,
-        device: Device = None,
-    ) -> None:
-        if at is not None and not isinstance(at, SawtoothLR):
-            raise TypeError(f"at is a {type(at).__name__}; it must be the SawtoothLR itself")
-        if at is not None and every != 1:
-            raise ValueError(f"every is {every}; with at= it must be 1, since the schedule chooses the steps")
-        super().__init__(
-            model, optimizer, decay=None, start=start, every=every, at=at, params=params, device=device
-        )
-
-
-class EMA(Average):
-    """An exponential moving average: the first sample is copied, and each later one weighs 1 - decay."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer | None = None,
-        decay: float = 0.999,
-        *,
-        start: int = 0,
-        every: int = 1,
-        params: Iterable[Tensor] | None = None,
-        device: Device = None,
-    ) -> None:
-        super().__init__(
-            model,
-            optimizer,
-            decay=float(decay),
-            start=start,
-            every=every,
-            at=None,
-            params=params,
-            device=device,
-        )
-
-    @property
-    def decay(self) -> float:
-        """It may be changed between steps, for a warm-up."""
-        assert self._sampling.decay is not None
-        return self._sampling.decay
-
-    @decay.setter
-    def decay(self, value: float) -> None:
-        _core.check_sampling(float(value), self._sampling.start, self._sampling.every)
-        self._sampling.decay = float(value)
+        return next(f"parameter '{name}'" for name, other in self._tracked.tensors.items() if other is param)

@@ -1,5 +1,6 @@
 """Recomputes batch-norm statistics, which an average of weights does not have."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -32,14 +33,25 @@ def update_bn(
     forward: Forward | None = None,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> None:
-    """Set the model's batch-norm statistics from one pass over training data, weighting batches by size.
-
-    A batch is a tensor, or a tuple or list that starts with one; it is moved to `device`, by default the
-    model's. For any other batch, pass `forward(model, batch)`. Under DDP or FSDP, or with a
-    `process_group`, every rank must call this, and all get the statistics of all the batches.
+    """Recompute a model's batch-norm statistics in one pass over training data, weighting batches by size.
 
     A layer that is in evaluation mode while the model trains, or that the model's own `train()` keeps so, is
-    frozen and stays as it is. Nothing else in the model changes, and after an error nothing does.
+    frozen and stays as it is. Nothing else in the model changes, and after an error nothing does. Inside an
+    average's `applied()`, the average keeps the statistics, for `model_state_dict()`.
+
+    Args:
+        loader: Batches, each a tensor, or a tuple or list that starts with one.
+        model: Under DDP or FSDP every rank must call this, and all get the statistics of all the batches.
+        device: Where to move each batch. By default, the model's.
+        forward: Runs any other kind of batch, as in `lambda model, batch: model(**batch)`.
+        process_group: The ranks to share statistics with, if the model does not show them.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.BatchNorm1d(2))
+        >>> swa = thalweg.SWA(model)
+        >>> swa.update()
+        >>> with swa.applied():
+        ...     thalweg.update_bn([torch.randn(32, 4)], model)
     """
     if not batch_norm_layers(model):
         return
@@ -58,9 +70,24 @@ def update_bn(
         pass
 
 
+_listeners: list[Callable[[list[Tensor]], None]] = []
+
+
+@contextlib.contextmanager
+def reporting_to(listener: Callable[[list[Tensor]], None]) -> Iterator[None]:
+    """Inside, `update_bn` tells the listener which buffers it has set."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
 @uninterrupted
 def _all_at_once(recount: "Recount") -> Iterator[None]:
-    recount.write()
+    written = recount.write()
+    for listener in list(_listeners):
+        listener(written)
     yield
 
 
@@ -131,10 +158,12 @@ class Recount:
         layers = (tally.layer for tally in self._counted if tally.batches)
         return {id(buffer) for layer in layers for buffer in (layer.running_mean, layer.running_var)}
 
-    def write(self) -> None:
-        """A layer that no batch reached keeps what it had."""
+    def write(self) -> list[Tensor]:
+        """Return the buffers that were set. A layer that no batch reached keeps what it had."""
         with torch.inference_mode():
-            mark_written(*(tensor for tally in self._counted if tally.batches for tensor in tally.write()))
+            written = [tensor for tally in self._counted if tally.batches for tensor in tally.write()]
+            mark_written(*written)
+        return written
 
 
 def _group_of(model: nn.Module) -> "dist.ProcessGroup | None":

@@ -17,6 +17,7 @@ from thalweg.optim._base import Optimizer
 class Sampler(Follower, Protocol):
     """What the hooks ask of an average."""
 
+    def _before_any_step(self) -> None: ...
     def _check_not_applied(self, action: str) -> None: ...
     def _sample(self, *, forced: bool, skipped: Tensor | None = None, by: object = None) -> None: ...
 
@@ -71,9 +72,12 @@ def check_shared(params: Iterable[Tensor], optimizer: torch.optim.Optimizer) -> 
         )
 
 
-def follow(average: Sampler, optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+def follow(average: Sampler, optimizer: torch.optim.Optimizer | None) -> Callable[[], object]:
     """Start following, and return the call that stops it. The optimizer does not keep the average alive."""
     _watch_all_optimizers()
+    _averages.add(average)
+    if optimizer is None:
+        return lambda: None
     _watches[average] = _Watch(optimizer)
     reference: Any = weakref.ref(average)
     followers = optimizer._followers if isinstance(optimizer, Optimizer) else weakref.WeakSet[Follower]()
@@ -150,21 +154,28 @@ class _Watch:
         )
 
 
+_averages: weakref.WeakSet[Sampler] = weakref.WeakSet()
 _watches: weakref.WeakKeyDictionary[Sampler, _Watch] = weakref.WeakKeyDictionary()
 
 
 @not_compiled
-def _tell(
-    event: Callable[[_Watch, Sampler, torch.optim.Optimizer], None], optimizer: torch.optim.Optimizer
-) -> None:
+def _before(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for average in list(_averages):
+        average._before_any_step()
     for average, watch in list(_watches.items()):
-        event(watch, average, optimizer)
+        watch.before(average, optimizer)
+
+
+@not_compiled
+def _after(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for average, watch in list(_watches.items()):
+        watch.after(average, optimizer)
 
 
 @functools.cache
 def _watch_all_optimizers() -> None:
-    register_optimizer_step_pre_hook(lambda optimizer, *_: _tell(_Watch.before, optimizer))
-    register_optimizer_step_post_hook(lambda optimizer, *_: _tell(_Watch.after, optimizer))
+    register_optimizer_step_pre_hook(_before)
+    register_optimizer_step_post_hook(_after)
 
 
 def _skipped_steps(optimizer: torch.optim.Optimizer) -> Tensor | None:

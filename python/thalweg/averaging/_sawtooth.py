@@ -13,7 +13,20 @@ class SawtoothLR(torch.optim.lr_scheduler.LRScheduler):
     """A rate that falls in a straight line to `low`, and then jumps back, every `cycle` scheduler steps.
 
     Step i, from 1, has the rate (1 - s) * high + s * low, where s = ((i - 1) % cycle + 1) / cycle
-    (Izmailov et al. 2018). `high` and `low` are numbers, or lists with one number for each group.
+    (Izmailov et al. 2018). Step it once after each optimizer step.
+
+    Args:
+        optimizer: Any optimizer.
+        high: The rate that each cycle falls from: a number, or a list with one for each group.
+        low: The rate of each cycle's last step, likewise.
+        cycle: The steps in a cycle.
+        last_epoch: As for PyTorch's schedulers.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = thalweg.optim.SGD(model.parameters())
+        >>> schedule = thalweg.SawtoothLR(optimizer, high=0.05, low=0.001, cycle=100)
+        >>> swa = thalweg.SWA(model, optimizer, at=schedule)
     """
 
     def __init__(

@@ -1,94 +1,216 @@
-"""Keeps an average's accumulators matched to a model's parameters, which may be replaced at any time."""
+"""Keeps an average's accumulators matched to a model's tensors, which may be replaced at any time."""
 
 import operator
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from thalweg import _core
 from thalweg._engine import modules
 from thalweg._engine.accumulators import Accumulators
+from thalweg._engine.loan import folded_into
+from thalweg._engine.tensors import local
 from thalweg._roles import Role, roles_of
+from thalweg.averaging._frozen import Frozen
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-def _is_opaque(param: Tensor) -> bool:
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those that a state dict holds."""
+    found = {
+        id(buffer): (without_wrappers(f"{prefix}.{name}".lstrip(".")), buffer)
+        for prefix, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+    return dict(found.values())
+
+
+def _is_opaque(tensor: Tensor) -> bool:
     """A frozen tensor subclass, such as torchao's quantised weights."""
-    return not param.requires_grad and _core.kind_of(type(param)) is _core.Kind.foreign
+    return not tensor.requires_grad and _core.kind_of(type(tensor)) is _core.Kind.foreign
 
 
 class Tracked:
-    """Fills in a `Accumulators`'s parameters and accumulators, and holds their `names`."""
+    """Fills in an `Accumulators`'s tensors and accumulators, and holds their `names`.
 
-    def __init__(self, model: nn.Module, chosen: Iterable[Tensor] | None, sampling: Accumulators) -> None:
+    A parameter has no accumulator until it is woken, which it is once it may be trained.
+    """
+
+    def __init__(
+        self, model: nn.Module, chosen: Iterable[Tensor] | None, sampling: Accumulators, *, buffers: bool
+    ) -> None:
         self._model = model
         self._sampling = sampling
-        self._takes_all = chosen is None
+        self._takes_buffers = buffers
+        self.takes_all = chosen is None
         self._holders: list[dict[str, Any]] = []
         self._held: list[object] = []
+        self._steps = 0
+        self.names: list[str] = []
+        self.frozen: dict[str, Frozen] = {}
+        self.tensors: dict[str, Tensor] = {}
+        """Both those in `names` and the `frozen`, in the model's order."""
         self.left_alone: set[str] = set()
         """The names of the parameters that are not weights."""
         found = self._find()
         if chosen is not None:
             skipped = {id(param) for param in model.parameters()} - set(map(id, found.values()))
             wanted = {id(param) for param in chosen if id(param) not in skipped}
-            found = {name: param for name, param in found.items() if id(param) in wanted}
-            if len(found) != len(wanted):
+            if not wanted <= set(map(id, found.values())):
                 raise ValueError("params holds a tensor that is not a floating-point parameter of the model")
-        if not found:
+            found = {name: one for name, one in found.items() if id(one) in wanted or not _is_param(one)}
+        if not any(map(_is_param, found.values())):
             raise ValueError("there is no floating-point parameter to average")
-        self.names = list(found)
-        sampling.params, sampling.accumulators = list(found.values()), [None] * len(found)
+        self.tensors = found
+        self.frozen = {name: Frozen(one) for name, one in found.items() if self._may_sleep(one)}
+        self._arrange({})
         self._note_structure()
 
-    def refresh(self) -> list[Tensor]:
-        """Return the parameters as they are now. Comparing the modules' dicts is cheaper than naming them."""
+    def refresh(self) -> dict[str, Tensor]:
+        """Return the tensors as they are now. Comparing the modules' dicts is cheaper than naming them."""
         held = self._contents()
         if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
             self._match(self._find())
             self._note_structure()
-        return self._sampling.params
+        return self.tensors
+
+    def averaged(self) -> dict[str, Tensor]:
+        """Those that have accumulators, in the order of those."""
+        self.refresh()
+        self.wake(closely=True)
+        self._wake_if_all_are_frozen()
+        return dict(zip(self.names, self._sampling.params, strict=True))
+
+    def for_step(self) -> None:
+        self.refresh()
+        self.wake(closely=self._steps < 2)
+        if self._steps == 0:
+            self._wake_if_all_are_frozen()
+        self._steps += 1
+
+    def wake(self, *, closely: bool = False) -> None:
+        """Give an accumulator to each parameter that is no longer frozen. Call it before that is stepped."""
+        trained = [name for name, one in self.frozen.items() if not self._is_still_frozen(one.param)]
+        if trained:
+            self._wake(trained)
+        watched = ((name, one) for name, one in self.frozen.items() if id(one.param) not in self._foldable)
+        if moved := [name for name, one in watched if one.has_moved(closely=closely)]:
+            self._wake(moved)
+            if self._has_samples():
+                warnings.warn(
+                    f"the frozen parameter '{moved[0]}' has changed, so its average starts only now. "
+                    "To average such parameters from the start, pass params=model.parameters()",
+                    stacklevel=2,
+                )
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """For loading. The model's own weights may be loaded later, so that does not count as a change."""
+        kept = self._accumulators()
+        self.frozen = {
+            name: Frozen(one, from_now=False) for name, one in self.tensors.items() if name not in names
+        }
+        self._arrange(kept)
+        self._steps = 0
+
+    def _is_still_frozen(self, param: Tensor) -> bool:
+        return self.takes_all and not param.requires_grad and param.grad is None
+
+    def _may_sleep(self, tensor: Tensor) -> bool:
+        return self.takes_all and _is_param(tensor) and not is_lazy(tensor)
+
+    def _has_samples(self) -> bool:
+        return bool(self._sampling.counts[1] > 0)
+
+    def _wake_if_all_are_frozen(self) -> None:
+        """Then it is not autograd that moves this model."""
+        if self.frozen and not any(map(_is_param, self._sampling.params)):
+            self._wake(list(self.frozen))
+
+    def _wake(self, names: Collection[str]) -> None:
+        kept, woken = self._accumulators(), set(names)
+        self.frozen = {name: one for name, one in self.frozen.items() if name not in woken}
+        self._arrange(kept)
+        for index, name in enumerate(self.names) if self._has_samples() else ():
+            if name in woken:
+                modules.assign(self._sampling.fit(index), local(self.tensors[name]).detach())
+
+    def _accumulators(self) -> dict[str, Tensor | None]:
+        return dict(zip(self.names, self._sampling.accumulators, strict=True))
+
+    def _arrange(self, accumulators: Mapping[str, Tensor | None]) -> None:
+        sampling = self._sampling
+        self.names = [name for name in self.tensors if name not in self.frozen]
+        params, own = [self.tensors[name] for name in self.names], list(map(accumulators.get, self.names))
+        if not set(map(id, sampling.accumulators)) <= {id(None), *map(id, own)}:
+            sampling.wait_for_gpus()
+        sampling.params, sampling.accumulators = params, own
 
     def _contents(self) -> list[object]:
         return [item for holder in self._holders for item in holder.values()]
 
     def _note_structure(self) -> None:
-        self._holders = [holder for m in self._model.modules() for holder in (m._parameters, m._modules)]
+        kinds = ("_parameters", "_modules", *(["_buffers"] if self._takes_buffers else []))
+        self._holders = [getattr(module, kind) for module in self._model.modules() for kind in kinds]
         self._held = self._contents()
+        # A layer that folds an adapter into its base while it evaluates has not changed that base.
+        self._foldable = set(map(id, folded_into(self._model.modules(), list(self._model.parameters()))))
 
     def _find(self) -> dict[str, Tensor]:
         modules.reshard(self._model)
-        named = {
-            ".".join(part for part in name.split(".") if part not in _WRAPPERS): param
-            for name, param in self._model.named_parameters()
-        }
-        roles = roles_of(named, named)
+        named = {without_wrappers(name): param for name, param in self._model.named_parameters()}
+        buffers = saved_buffers(self._model) if self._takes_buffers else {}
+        roles = roles_of(named | buffers, named)
         self.left_alone = {
             name for name, param in named.items() if roles[name] is not Role.weight or _is_opaque(param)
         }
-        return {name: param for name, param in named.items() if name not in self.left_alone}
+        return {name: param for name, param in named.items() if name not in self.left_alone} | {
+            name: buffer
+            for name, buffer in buffers.items()
+            if roles[name] is Role.statistic and (name in self.tensors or _can_be_averaged(buffer))
+        }
 
     def _match(self, found: dict[str, Tensor]) -> None:
-        """A parameter is the same one if it is the same object, as after pruning, or has the same name."""
-        sampling = self._sampling
-        by_object = {id(param): index for index, param in enumerate(sampling.params)}
-        by_name = {name: index for index, name in enumerate(self.names)}
-        sources = {name: by_object.get(id(param), by_name.get(name)) for name, param in found.items()}
-        sources = {name: index for name, index in sources.items() if self._takes_all or index is not None}
-        params = [found[name] for name in sources]
-        if params and len(params) == len(sampling.params) and all(map(operator.is_, params, sampling.params)):
-            self.names = list(sources)
-            return
-        accumulators: list[Tensor | None] = [None] * len(params)
-        if sampling.counts[1] > 0:
-            for place, (name, index) in enumerate(sources.items()):
-                if index is None or found[name].shape != sampling.params[index].shape:
-                    raise RuntimeError(
-                        f"the model's parameter '{name}' is new or has a new shape, so the average has no "
-                        "samples of it. Call detach() on the average before such a change, and make a new one"
-                    )
-                accumulators[place] = sampling.accumulators[index]
-        sampling.wait_for_gpus()
-        self.names, sampling.params, sampling.accumulators = list(sources), params, accumulators
+        """A tensor is the same one if it is the same object, as after pruning, or has the same name."""
+        by_object = {id(tensor): name for name, tensor in self.tensors.items()}
+        kept = self._accumulators()
+        tensors, frozen, accumulators = {}, {}, {}
+        for name, tensor in found.items():
+            old = by_object.get(id(tensor), name)
+            if old not in self.tensors and _is_param(tensor) and not self.takes_all:
+                continue
+            tensors[name] = tensor
+            is_known = old in self.tensors and tensor.shape == self.tensors[old].shape
+            if is_known and old in kept:
+                accumulators[name] = kept[old]
+            elif is_known and self.frozen[old].param is tensor:
+                frozen[name] = self.frozen[old]
+            elif is_known or (self._may_sleep(tensor) and not tensor.requires_grad):
+                frozen[name] = Frozen(tensor)
+            elif self._has_samples():
+                raise RuntimeError(
+                    f"the model's {'parameter' if _is_param(tensor) else 'buffer'} '{name}' is new or has a "
+                    "new shape, so the average has no samples of it. Call detach() on the average before "
+                    "such a change, and make a new one"
+                )
+        self.tensors, self.frozen = tensors, frozen
+        self._arrange(accumulators)
+
+
+def _is_param(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter)
+
+
+def _can_be_averaged(buffer: Tensor) -> bool:
+    """A mask of infinities would average to NaN."""
+    if _is_opaque(buffer) or buffer.is_sparse:
+        return False
+    return buffer.is_meta or bool(local(buffer).isfinite().all())

@@ -2,12 +2,11 @@
 
 import dataclasses
 import fnmatch
-import functools
 import json
 import math
 import operator
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -16,14 +15,15 @@ from thalweg._progress import progress_bar
 from thalweg._roles import Role, roles_of
 from thalweg.checkpoints._adapters import Adapters
 from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry, all_equal
-from thalweg.checkpoints._combine import Column, combine_columns
+from thalweg.checkpoints._combine import Column
 from thalweg.checkpoints._folder import parts_of
 from thalweg.checkpoints._match import match_tensors, renamed_like
-from thalweg.checkpoints._open import open_checkpoint, open_part
-from thalweg.checkpoints._output import Output, Section, check_output, is_folder
+from thalweg.checkpoints._open import is_model_folder, open_checkpoint, open_part
+from thalweg.checkpoints._output import Output, Section, check_output, is_folder, is_torch_file
 from thalweg.checkpoints._recipe import Recipe, make_recipe
-from thalweg.checkpoints._safetensors import DTYPES, Writer
+from thalweg.checkpoints._safetensors import DTYPES
 from thalweg.checkpoints._settings import check_settings, check_vocabularies
+from thalweg.checkpoints._torch_file import RECORD_KEY
 
 _DTYPES = {
     "float64": torch.float64,
@@ -32,35 +32,46 @@ _DTYPES = {
     "float16": torch.float16,
 }
 _DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_RECORD_KEY = "thalweg.average"
 _RECORD_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class AverageSummary:
-    """What `average_checkpoints` did."""
+    """What `average_checkpoints` did.
+
+    Attributes:
+        output: The file or folder that was written.
+        inputs: Those that were used, in the order of `coefficients`.
+        repeats: Each input that was not counted, with the one whose weights it repeats.
+        averaged: The names of the tensors that were averaged.
+        copied: Integer, boolean, derived and quantised tensors, which are the last input's.
+        promoted: Tensors whose dtype differs between the inputs, written in one that holds them all.
+        partial: Tensors that only some inputs have, such as a fine-tune's head: the average of those.
+        ignored: Values among the weights that are not tensors, and so are not averaged.
+        left_out: The tensors and files that an input holds and the output does not.
+        stale_batch_norm: Whether batch-norm statistics differed, so that `update_bn` should recompute them.
+        truncation_error: With `rank`, what was dropped of the adapters' mean update, as a share of its norm.
+        profile_error: With `sigma_rel`, how far the best fit is from that EMA's profile, likewise.
+
+    Example:
+        >>> torch.save(torch.nn.BatchNorm1d(4).state_dict(), "only.pt")
+        >>> thalweg.checkpoints.average_checkpoints(["only.pt"], "out.safetensors").copied
+        ('num_batches_tracked',)
+    """
 
     output: Path
     inputs: tuple[Path, ...]
-    """Those that were used, in the order of `coefficients`."""
     coefficients: tuple[float, ...]
     repeats: tuple[tuple[Path, Path], ...]
-    """Each input that was not counted, with the one whose weights it repeats."""
     averaged: tuple[str, ...]
     copied: tuple[str, ...]
-    """Integer, boolean, derived and quantised tensors, which are the last input's."""
     promoted: tuple[str, ...]
-    """Tensors whose dtype differs between the inputs, written in one that holds them all."""
     partial: tuple[str, ...]
-    """Tensors that only some inputs have, such as a fine-tune's head, and that are the average of those."""
     ignored: tuple[str, ...]
-    """Values among the weights that are not tensors, and so are not in the output."""
     left_out: tuple[str, ...]
-    """The tensors and files that an input holds and the output does not."""
     stale_batch_norm: bool
-    """Whether batch-norm statistics differed, so that `thalweg.update_bn` should now recompute them."""
     truncation_error: float | None
-    """With `rank`, what was dropped of the adapters' mean update, as a share of its norm."""
+    profile_error: float | None
 
 
 def average_checkpoints(
@@ -70,6 +81,7 @@ def average_checkpoints(
     weights: Sequence[float] | None = None,
     normalize: bool = True,
     ema: float | None = None,
+    sigma_rel: float | None = None,
     last: int | None = None,
     keep_order: bool = False,
     key: str | None = None,
@@ -82,11 +94,14 @@ def average_checkpoints(
     """Write the average of checkpoints, summed in float64 and rounded once. No code in them runs.
 
     Args:
-        inputs: safetensors files, `torch.save` files and Hugging Face folders, in any mix.
-        output: A name that ends with `.safetensors`, or a folder for `from_pretrained`.
+        inputs: safetensors files, `torch.save` files, Hugging Face folders and
+            `torch.distributed.checkpoint` folders, in any mix.
+        output: A `.safetensors` file; a `.pt` or `.ckpt` file, which is the last such input with the average
+            for its weights; or a folder for `from_pretrained`.
         weights: One number of any sign for each input. By default all count the same.
         normalize: Divide `weights` by their sum.
         ema: Use the coefficients of an exponential moving average with this decay.
+        sigma_rel: Build the EMA of this length from saved states of `thalweg.EMA(sigma_rel=...)`.
         last: Use only this many of the newest inputs.
         keep_order: For `ema` and `last`, take the inputs as oldest first, and do not sort them by name.
         key: Where in a nested `torch.save` file the weights are, if there are several candidates.
@@ -102,9 +117,22 @@ def average_checkpoints(
         OSError: An input is missing, or the output exists or cannot be written.
 
     After any error or interruption the output is as it was.
+
+    Example:
+        >>> for step in (1, 2):
+        ...     torch.save(torch.nn.Linear(4, 2).state_dict(), f"step-{step}.pt")
+        >>> thalweg.checkpoints.average_checkpoints(["step-1.pt", "step-2.pt"], "mean.pt").coefficients
+        (0.5, 0.5)
     """
     recipe = make_recipe(
-        inputs, weights=weights, normalize=normalize, ema=ema, last=last, keep_order=keep_order, key=key
+        inputs,
+        weights=weights,
+        normalize=normalize,
+        ema=ema,
+        sigma_rel=sigma_rel,
+        last=last,
+        keep_order=keep_order,
+        key=key,
     )
     return write_average(
         recipe, Path(output), key=key, exclude=exclude, dtype=dtype, rank=rank, force=force, progress=progress
@@ -127,6 +155,8 @@ def write_average(
         raise ValueError(f"rank must be 1 or more; got {rank}")
     check_output(path, recipe.given, force=force)
     sets, like, unmatched = _open_sets(recipe.inputs, key, whole=is_folder(path))
+    if is_torch_file(path):
+        like = max((i for i, checkpoint in enumerate(sets[0]) if checkpoint.archive is not None), default=-1)
     if key not in (None, ".") and all(checkpoint.key is None for each in sets for checkpoint in each):
         raise ValueError(f"the key {key!r} chooses nothing: every input holds bare weights")
     if is_folder(path) and sets[0][like].folder is None:
@@ -136,19 +166,15 @@ def write_average(
         )
     check_vocabularies([checkpoint.folder for checkpoint in sets[0] if checkpoint.folder is not None])
     sets = _without(sets, [exclude] if isinstance(exclude, str) else exclude)
-    averages = [_Average(each, recipe, like, dtype, rank, in_folder=is_folder(path)) for each in sets]
+    averages = [_Average(each, recipe, like, dtype, rank, path) for each in sets]
     if rank is not None and not any(average.adapters.factors for average in averages):
         raise ValueError("rank is for LoRA adapters, and the inputs hold none")
 
     output = Output(path, sets[0][like].folder if is_folder(path) else None)
     sections = [average.section for average in averages]
     size = sum(column.nbytes for section in sections for column in section.columns)
-    with (
-        output.open(sections, force=force) as writers,
-        progress_bar("Averaging", size, show=progress) as advance,
-    ):
-        for section, own in zip(sections, writers, strict=True):
-            combine_columns(section.columns, functools.partial(_write, own), advance)
+    with progress_bar("Averaging", size, show=progress) as advance:
+        output.write(sections, recipe.sigma_rel, advance, force=force)
 
     def names(chosen: Callable[[Column], object]) -> tuple[str, ...]:
         return tuple(
@@ -156,6 +182,8 @@ def write_average(
         )
 
     inputs = [(one.prefix, checkpoint) for one in averages for checkpoint in one.checkpoints]
+    copied = sets[0][like]
+    kept = copied.left_out if is_torch_file(path) and Path(copied.label) == copied.archive else ()
     errors = [error for one in averages if (error := one.adapters.truncation_error) is not None]
     return AverageSummary(
         output=path,
@@ -172,7 +200,7 @@ def write_average(
         left_out=tuple(
             dict.fromkeys(
                 [
-                    *(prefix + name for prefix, one in inputs for name in one.left_out),
+                    *(prefix + name for prefix, one in inputs for name in one.left_out if name not in kept),
                     *unmatched,
                     *output.left_out,
                 ]
@@ -182,11 +210,8 @@ def write_average(
             names(lambda column: column.name.endswith("running_var") and not all_equal(column.entries))
         ),
         truncation_error=max(errors, default=None),
+        profile_error=recipe.profile_error,
     )
-
-
-def _write(writers: Mapping[str, Writer], name: str, start: int, values: torch.Tensor) -> None:
-    writers[name].write(name, start, values)
 
 
 def _dtype_named(dtype: torch.dtype | str) -> torch.dtype:
@@ -200,7 +225,7 @@ def _open_sets(
     paths: Sequence[Path], key: str | None, *, whole: bool
 ) -> tuple[list[list[Checkpoint]], int, list[str]]:
     """Every input's sets of weights, the index of the one to imitate, and the variants that some lack."""
-    if not (whole and all(path.is_dir() for path in paths)):
+    if not (whole and all(map(is_model_folder, paths))):
         opened = [open_checkpoint(path, key) for path in paths]
         folders = [index for index, checkpoint in enumerate(opened) if checkpoint.folder is not None]
         return [opened], folders[-1] if whole and folders else -1, []
@@ -231,10 +256,9 @@ class _Average:
         like: int,
         dtype: torch.dtype | None,
         rank: int | None,
-        *,
-        in_folder: bool,
+        path: Path,
     ) -> None:
-        template = checkpoints[like]
+        template, in_folder = checkpoints[like], is_folder(path)
         part = template.part if in_folder else None
         self.prefix = "" if part is None or (part.place == Path() and part.variant is None) else f"{part}:"
         check_settings(checkpoints, but_scale=True)
@@ -246,15 +270,11 @@ class _Average:
         )
         matched = self.checkpoints[like]
         dtype = dtype if part is None or part.variant is None else None  # A variant is named after its dtype.
-        columns, implied = _columns(
-            self.checkpoints, recipe.coefficients, [matched] if in_folder else self.checkpoints, dtype
-        )
+        # In a `torch.save` file all of a tied weight's names lead to one record.
+        models = [matched] if in_folder else [] if is_torch_file(path) else self.checkpoints
+        columns, implied = _columns(self.checkpoints, recipe.coefficients, models, dtype)
         columns += [Column(name, (entry,), (1.0,), Role.weight, dtype) for name, entry in factors.items()]
-        metadata = (
-            _shared_metadata(checkpoints)
-            | implied
-            | {"format": "pt", _RECORD_KEY: _record(recipe, checkpoints)}
-        )
+        metadata = _shared_metadata(checkpoints) | {"format": "pt", RECORD_KEY: _record(recipe, checkpoints)}
         kinds = {
             column.dtype
             for column in columns
@@ -266,6 +286,7 @@ class _Average:
         self.section = Section(
             dataclasses.replace(matched, entries={**template.entries, **matched.entries}),
             columns,
+            implied,
             metadata,
             settings,
         )
@@ -328,7 +349,7 @@ def _columns(
 
 def _shared_metadata(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
     """What the safetensors inputs agree on, such as an adapter's settings."""
-    first, *others = [checkpoint.metadata for checkpoint in checkpoints if checkpoint.metadata] or [{}]
+    first, *others = [one.metadata for one in checkpoints if one.metadata and one.archive is None] or [{}]
     return {name: text for name, text in first.items() if all(other.get(name) == text for other in others)}
 
 

@@ -13,7 +13,13 @@ from thalweg._roles import same_bits
 
 
 class CheckpointError(ValueError):
-    """A checkpoint cannot be read or does not fit the others. The message names it and the cause."""
+    """A checkpoint cannot be read or does not fit the others. The message names it and the cause.
+
+    Example:
+        >>> thalweg.checkpoints.open_checkpoint("absent.pt")
+        Traceback (most recent call last):
+        thalweg.checkpoints._checkpoint.CheckpointError: absent.pt: No such file or directory
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +48,17 @@ class Part:
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Entry(abc.ABC):
-    """One stored tensor. `source` names the file, or the shard, that holds it."""
+    """One tensor of a `Checkpoint`, which has not been read.
+
+    Attributes:
+        source: The file, or the shard, that holds it.
+        dtype: As it is stored.
+        shape: That of the whole tensor.
+
+    Example:
+        >>> thalweg.checkpoints.wrap_state_dict({"weight": torch.ones(2, 3)}).entries["weight"].numel
+        6
+    """
 
     source: str
     dtype: torch.dtype
@@ -77,10 +93,22 @@ def all_equal(entries: Sequence[Entry]) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """Named tensors that are read on demand. It holds no file open, and threads may share it."""
+    """Named tensors that are read on demand, from `open_checkpoint` or `wrap_state_dict`.
+
+    It holds no file open, and threads may share it.
+
+    Attributes:
+        label: What messages call it: the path, for a file.
+        entries: Each tensor's `Entry`, by name.
+        metadata: The notes in a safetensors file's header, and an average's record.
+
+    Example:
+        >>> checkpoint = thalweg.checkpoints.wrap_state_dict({"weight": torch.arange(6).view(2, 3)})
+        >>> checkpoint.read_range("weight", 2, 4)
+        tensor([2, 3])
+    """
 
     label: str
-    """What messages call it: the path, for a file."""
     entries: Mapping[str, Entry]
     """By name, without the prefixes of DDP and `torch.compile`. Tied names share one `Entry`."""
     implied: frozenset[str] = frozenset()
@@ -98,7 +126,10 @@ class Checkpoint:
     part: Part | None = None
     """Which of a folder's sets of weights it is. A file that lies in such a folder has one too."""
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """The notes in a safetensors file's header."""
+    archive: Path | None = None
+    """The `torch.save` file that holds the weights or, beside a distributed checkpoint, all else."""
+    snapshot: tuple[float, float] | None = None
+    """If it is the state of an EMA with `sigma_rel`: the steps that it covers, and that option."""
 
     @property
     def ties(self) -> list[tuple[str, ...]]:

@@ -1,23 +1,23 @@
 """Combining stored tensors piece by piece, in memory that depends on neither their size nor their number."""
 
-import collections
+import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import cached_property, reduce
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from thalweg._engine.sums import Combiner
 from thalweg._roles import Role, same_bits
+from thalweg._threads import in_order
 from thalweg.checkpoints._checkpoint import CheckpointError, Entry
 
 PIECE = 1 << 19  # Elements. Long enough to hide Python's overhead, and near the size of a core's cache.
 _GROUP = 4  # Inputs held at once. More are added to a float64 sum, which gives the same bits.
-_MAX_THREADS = 4
 _WIDEST = 8  # Bytes of an element that safetensors can hold.
 
 
@@ -61,35 +61,34 @@ class Column:
         return None if len(set(self.coefficients)) == 1 else self.seed_name
 
 
+T = TypeVar("T")
 Write = Callable[[str, int, Tensor], None]
 
 
 def combine_columns(columns: Sequence[Column], write: Write, advance: Callable[[float], None]) -> None:
     """Call `write(name, start, values)` for every piece, from several threads, and `advance(bytes)` after."""
-    local = threading.local()
 
-    def start_thread() -> None:
-        torch.set_num_threads(1)  # Each has a piece of its own, so that reading and writing overlap too.
-        local.worker = _Worker()
-
-    def work(column: Column, start: int, count: int) -> int:
-        values: Tensor = local.worker.piece(column, start, count)
+    def use(column: Column, start: int, values: Tensor) -> int:
         write(column.name, start, values)
         return values.nbytes
 
-    threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(min(threads, _MAX_THREADS), initializer=start_thread)
-    pending: collections.deque[Future[int]] = collections.deque()
-    try:
-        for piece in _pieces(columns):
-            pending.append(pool.submit(work, *piece))
-            if len(pending) > 4 * _MAX_THREADS:
-                advance(pending.popleft().result())
-        for future in pending:
-            advance(future.result())
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # The count that was set last is the one that new threads get.
+    with contextlib.closing(each_piece(columns, use)) as sizes:
+        for size in sizes:
+            advance(size)
+
+
+def each_piece(
+    columns: Sequence[Column], use: Callable[[Column, int, Tensor], T]
+) -> Generator[T, None, None]:
+    """Yield, in order, what `use` makes of each piece. It runs in several threads. Close this when done."""
+    local = threading.local()
+
+    def work(piece: tuple[Column, int, int]) -> T:
+        if not hasattr(local, "worker"):
+            local.worker = _Worker()
+        return use(*piece[:2], local.worker.piece(*piece))
+
+    return in_order(work, _pieces(columns))
 
 
 def _pieces(columns: Sequence[Column]) -> Iterator[tuple[Column, int, int]]:

@@ -10,12 +10,22 @@ from thalweg.checkpoints._settings import check_settings, check_vocabularies
 
 
 def match_checkpoints(checkpoints: Sequence[Checkpoint], like: int = -1) -> list[Checkpoint]:
-    """Return them with the same names and shapes, or raise an error that names the file and the tensor.
+    """Return checkpoints with the same names and shapes, or raise an error naming the file and the tensor.
 
     safetensors files keep one name of a tied weight. If another checkpoint shows the tie, the missing names
     are added. Floating-point dtypes may differ between checkpoints; others may not. Folders must agree in
     their settings and vocabularies. Those of transformers may differ as a base and its fine-tune do, and then
-    get the names and the heads of the checkpoint at index `like`.
+    get the names and the heads of one of them.
+
+    Args:
+        checkpoints: From `open_checkpoint` or `wrap_state_dict`.
+        like: The index of the one whose names and heads all get.
+
+    Example:
+        >>> from thalweg.checkpoints import match_checkpoints, wrap_state_dict
+        >>> both = [wrap_state_dict(torch.nn.Linear(4, 2).state_dict()) for _ in range(2)]
+        >>> list(match_checkpoints(both)[0].entries)
+        ['weight', 'bias']
     """
     check_settings(checkpoints)
     check_vocabularies([checkpoint.folder for checkpoint in checkpoints if checkpoint.folder is not None])

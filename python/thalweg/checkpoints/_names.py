@@ -18,6 +18,14 @@ def plain_names(names: Iterable[str], label: str = "the state dict") -> dict[str
     """Map each name to what it would be without DDP's `module.` and `torch.compile`'s `_orig_mod.`.
 
     `module.` goes only if every name starts with it, since a model may call one of its own parts that.
+
+    Args:
+        names: The keys of a state dict.
+        label: What an error calls it.
+
+    Example:
+        >>> thalweg.checkpoints.plain_names(["module._orig_mod.weight"])
+        {'module._orig_mod.weight': 'weight'}
     """
     plain = {name: re.sub(r"(?<![^.])_orig_mod\.", "", name) for name in names}
     while plain and all(name.startswith("module.") for name in plain.values()):
@@ -29,13 +37,18 @@ def plain_names(names: Iterable[str], label: str = "the state dict") -> dict[str
     return plain
 
 
-def with_plain_names(checkpoint: Checkpoint) -> Checkpoint:
+def names_in_model(checkpoint: Checkpoint) -> dict[str, str]:
+    """Map each stored name of the model's own tensors to its plain one."""
     names = list(checkpoint.entries)
     if len(names) > 1 and [name for name in names if not name.startswith("module.")] == ["n_averaged"]:
         names.remove("n_averaged")  # PyTorch's `AveragedModel` is one more wrapper, and this is its count.
-    plain = plain_names(names, checkpoint.label)
-    entries = {plain[name]: checkpoint.entries[name] for name in names}
-    implied = frozenset(plain[name] for name in names if name in checkpoint.implied)
+    return plain_names(names, checkpoint.label)
+
+
+def with_plain_names(checkpoint: Checkpoint) -> Checkpoint:
+    plain = names_in_model(checkpoint)
+    entries = {plain[name]: checkpoint.entries[name] for name in plain}
+    implied = frozenset(plain[name] for name in plain if name in checkpoint.implied)
     return dataclasses.replace(checkpoint, entries=entries, implied=implied)
 
 
@@ -85,7 +98,15 @@ def rename_like(names: Collection[str], wanted: Collection[str], *, prefixes: bo
 
 
 def natural_order(paths: Iterable[AnyPath]) -> list[AnyPath]:
-    """Sort paths with their numbers taken as numbers: step-2, step-9, step-10."""
+    """Sort checkpoints by the step numbers in their names.
+
+    Args:
+        paths: Strings or paths.
+
+    Example:
+        >>> thalweg.checkpoints.natural_order(["step-10.pt", "step-9.pt"])
+        ['step-9.pt', 'step-10.pt']
+    """
     return sorted(paths, key=_natural_key)
 
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry, Part
+from thalweg.checkpoints._distributed import is_distributed, read_distributed
 from thalweg.checkpoints._folder import is_index, only_part, part_at, read_json
 from thalweg.checkpoints._names import with_plain_names
 from thalweg.checkpoints._safetensors import read_safetensors
@@ -12,17 +13,32 @@ from thalweg.checkpoints._torch_file import read_torch_file
 
 
 def open_checkpoint(path: str | os.PathLike[str], key: str | None = None) -> Checkpoint:
-    """Open a safetensors file, a `torch.save` file, a Hugging Face folder or the index of its shards.
+    """Open a checkpoint without loading it: tensors are read when you ask for them. No code in it runs.
 
-    `key` says where in a nested `torch.save` file the weights are, such as `"ema"` or `"model/student"`.
-    It is needed only if there are several candidates, and a file of bare weights ignores it.
+    Args:
+        path: A safetensors file, a `torch.save` file, a Hugging Face folder or the index of its shards, or a
+            `torch.distributed.checkpoint` folder.
+        key: Where in a nested checkpoint the weights are, such as `"ema"` or `"model/student"`. It is needed
+            only if there are several candidates, and a file of bare weights ignores it.
+
+    Example:
+        >>> torch.save({"model": torch.nn.Linear(4, 2).state_dict(), "step": 7}, "run.pt")
+        >>> thalweg.checkpoints.open_checkpoint("run.pt").read("weight").shape
+        torch.Size([2, 4])
     """
     return open_part(Path(path), None, key)
+
+
+def is_model_folder(path: Path) -> bool:
+    """Whether it is laid out as Hugging Face's libraries do."""
+    return path.is_dir() and not is_distributed(path)
 
 
 def open_part(given: Path, part: Part | None, key: str | None) -> Checkpoint:
     """With no `part`, a folder must hold only one."""
     try:
+        if part is None and is_distributed(given):
+            return with_plain_names(read_distributed(given, key))
         part = part or (only_part(given) if given.is_dir() else part_at(given))
         file = given if part is None else part.file
         checkpoint = _read_shards(file) if is_index(file) else _read_file(file, key)

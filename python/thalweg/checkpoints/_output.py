@@ -1,35 +1,42 @@
-"""Where an average goes: one safetensors file, or a folder laid out like one of the inputs."""
+"""Where an average goes: one file, or a folder laid out like one of the inputs."""
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from thalweg._whole_file import check_target, whole_file
 from thalweg.checkpoints import _folder
 from thalweg.checkpoints._checkpoint import Checkpoint
-from thalweg.checkpoints._combine import Column
+from thalweg.checkpoints._combine import Column, combine_columns
 from thalweg.checkpoints._names import CHECKPOINT_SUFFIXES
 from thalweg.checkpoints._safetensors import Writer
+from thalweg.checkpoints._torch_file import RECORD_KEY
+from thalweg.checkpoints._torch_output import write_torch_file
 
 
 def is_folder(path: Path) -> bool:
-    return path.suffix != ".safetensors"
+    return path.suffix not in CHECKPOINT_SUFFIXES
+
+
+def is_torch_file(path: Path) -> bool:
+    return not is_folder(path) and path.suffix != ".safetensors"
 
 
 def check_output(path: Path, inputs: Sequence[Path], *, force: bool) -> None:
     """Refuse what can be refused before anything is read."""
-    if is_folder(path) and path.suffix in CHECKPOINT_SUFFIXES:
-        raise ValueError(f"{path}: the output is in the safetensors format; end its name with .safetensors")
     target = path.resolve()
     for given in inputs:
         folder = given.parent if _folder.is_index(given) else given
         files = (
-            [file for file in folder.rglob("*") if file.is_symlink() or _folder.holds_weights(file.name)]
+            [file for file in folder.rglob("*") if file.is_symlink() or _is_read(file)]
             if path.exists() and folder.is_dir()
             else []
         )
@@ -40,6 +47,10 @@ def check_output(path: Path, inputs: Sequence[Path], *, force: bool) -> None:
         ):
             raise ValueError(f"{path}: writing here would replace the input {given}; choose another output")
     check_target(path, force=force, folder=is_folder(path))
+
+
+def _is_read(file: Path) -> bool:
+    return _folder.holds_weights(file.name) or file.name == "meta.pt" or file.suffix == ".distcp"
 
 
 def _stops(path: Path) -> Iterator[Path]:
@@ -57,6 +68,8 @@ class Section:
 
     template: Checkpoint
     columns: list[Column]
+    aliases: dict[str, str]
+    """For each tied name that has no column, the one that has."""
     metadata: dict[str, str]
     settings: dict[str, Any]
     """What must change in its configuration."""
@@ -87,8 +100,27 @@ class Output:
                         "move that away, or choose another output"
                     )
 
+    def write(
+        self,
+        sections: Sequence[Section],
+        sigma_rel: float | None,
+        advance: Callable[[float], None],
+        *,
+        force: bool,
+    ) -> None:
+        """The output appears whole, or not at all."""
+        if is_torch_file(self._path):
+            (one,) = sections
+            with whole_file(self._path, force=force) as draft:
+                record = one.metadata[RECORD_KEY]
+                write_torch_file(draft, one.template, one.columns, one.aliases, record, sigma_rel, advance)
+            return
+        with self._open(sections, force=force) as writers:
+            for section, own in zip(sections, writers, strict=True):
+                combine_columns(section.columns, functools.partial(_write, own), advance)
+
     @contextlib.contextmanager
-    def open(self, sections: Sequence[Section], *, force: bool) -> Iterator[list[dict[str, Writer]]]:
+    def _open(self, sections: Sequence[Section], *, force: bool) -> Iterator[list[dict[str, Writer]]]:
         """Yield each section's writers, by tensor. The output appears when the block ends normally."""
         with whole_file(self._path, force=force, folder=self._template is not None) as draft:
             for file in self._companions if self._template is not None else ():
@@ -100,7 +132,7 @@ class Output:
             for section, own in zip(sections, writers, strict=True):
                 for file, columns in self._lay_out(draft, section).items():
                     shapes = {column.name: (column.dtype, column.shape) for column in columns}
-                    own |= dict.fromkeys(shapes, Writer(file, shapes, section.metadata))
+                    own |= dict.fromkeys(shapes, Writer(file, shapes, section.aliases | section.metadata))
             yield writers
 
     def _lay_out(self, draft: Path, section: Section) -> Mapping[Path, Sequence[Column]]:
@@ -121,6 +153,10 @@ class Output:
             contents = {name: [column.name for column in own] for name, own in shards.items()}
             _folder.write_index(folder, part, contents, sum(column.nbytes for column in section.columns))
         return {folder / name: own for name, own in shards.items()}
+
+
+def _write(writers: Mapping[str, Writer], name: str, start: int, values: Tensor) -> None:
+    writers[name].write(name, start, values)
 
 
 def _changed(config: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,12 +5,17 @@ import itertools
 import math
 import os
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from thalweg import _core
+from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError
 from thalweg.checkpoints._names import CHECKPOINT_SUFFIXES, natural_order
-from thalweg.checkpoints._repeats import find_repeats
+from thalweg.checkpoints._open import open_checkpoint
+from thalweg.checkpoints._repeats import find_repeats, same_weights
 
+_POOR_FIT = 0.2
 _COUNTER = re.compile(r"(epoch|ep|e|steps?|iter(ation)?s?|it|ckpt|checkpoint|updates?|batch)$")
 _METRIC = re.compile(
     r"(?<![a-z])(val|loss|acc|accuracy|ppl|wer|cer|bleu|auc|score|map|dice|iou|err|error|psnr|fid|reward)$|loss$"
@@ -27,6 +32,8 @@ class Recipe:
     """What the user's weights were divided by, if they were normalised."""
     repeats: tuple[tuple[Path, Path], ...] = ()
     """Each input that is not counted, with the one whose weights it repeats."""
+    sigma_rel: float | None = None
+    profile_error: float | None = None
 
 
 def make_recipe(
@@ -35,6 +42,7 @@ def make_recipe(
     weights: Sequence[float] | None = None,
     normalize: bool = True,
     ema: float | None = None,
+    sigma_rel: float | None = None,
     last: int | None = None,
     keep_order: bool = False,
     key: str | None = None,
@@ -52,17 +60,21 @@ def make_recipe(
         raise ValueError("normalising can be turned off only when weights are given")
     for path in paths:
         path.stat()  # Otherwise `last` could hide a mistyped name.
+    if sigma_rel is not None:
+        if weights is not None or ema is not None or last is not None:
+            raise ValueError("sigma_rel chooses the coefficients itself, and takes no weights, ema or last")
+        return _post_hoc(given, float(sigma_rel), key)
     in_order = ema is not None or last is not None
     # In one numbered series every name is a step of its own, and those that `last` leaves out need not open.
     repeats = (
         {}
         if weights is not None
-        or (in_order and len(_series(paths)) == 1 and len({p.resolve() for p in paths}) == len(paths))
+        or (in_order and len(series_in(paths)) == 1 and len({p.resolve() for p in paths}) == len(paths))
         else find_repeats(paths, key)
     )
     paths = [path for index, path in enumerate(paths) if index not in repeats]
     if in_order and not keep_order:
-        paths = _oldest_first(paths)
+        paths = oldest_first(paths)
     if last is not None:
         if not 1 <= last <= len(paths):
             raise ValueError(f"last must be from 1 to {len(paths)}, the number of checkpoints; got {last}")
@@ -79,8 +91,42 @@ def make_recipe(
     )
 
 
+def _post_hoc(given: tuple[Path, ...], sigma_rel: float, key: str | None) -> Recipe:
+    _core.power_exponent(sigma_rel)
+    found: dict[tuple[float, float], tuple[Path, Checkpoint]] = {}
+    repeats = []
+    for path in given:
+        checkpoint = open_checkpoint(path, key)
+        if checkpoint.snapshot is None:
+            raise CheckpointError(
+                f"{path}: is not the state_dict() of a thalweg.EMA with sigma_rel, from which alone an EMA's "
+                "length can be chosen afterwards"
+            )
+        if checkpoint.snapshot[0] == 0:
+            continue  # It is from before the first sample.
+        first, original = found.setdefault(checkpoint.snapshot, (path, checkpoint))
+        if original is not checkpoint:
+            if not same_weights([original], [checkpoint]):
+                raise CheckpointError(
+                    f"{path}: differs from {first} at the same step, so they are from two runs"
+                )
+            repeats.append((path, first))
+    if not found:
+        raise CheckpointError(f"{given[-1]}: this average has no sample yet, and nor has any other input")
+    snapshots = sorted(found)
+    coefficients, error = _core.post_hoc(snapshots, sigma_rel)
+    if error > _POOR_FIT:
+        warnings.warn(
+            f"these snapshots miss the profile of sigma_rel={sigma_rel:g} by {error:.0%}. "
+            "Choose a length nearer to theirs, or give more of them",
+            stacklevel=2,
+        )
+    inputs = tuple(found[snapshot][0] for snapshot in snapshots)
+    return Recipe(given, inputs, tuple(coefficients), None, tuple(repeats), sigma_rel, error)
+
+
 def _ema_coefficients(decay: float, count: int) -> tuple[float, ...]:
-    """Those of `thalweg.EMA`, which copies its first sample."""
+    """Those of `thalweg.EMA` with no warm-up, which copies its first sample."""
     if not 0 <= decay < 1:
         raise ValueError(f"ema must be at least 0 and less than 1; got {decay}")
     return tuple((1 - decay if i else 1) * decay ** (count - 1 - i) for i in range(count))
@@ -103,25 +149,25 @@ def _positive_sum(weights: list[float]) -> float:
     return total
 
 
-def _series(paths: list[Path]) -> dict[str, Path]:
-    """The first path of each pattern of names."""
-    series: dict[str, Path] = {}
+def series_in(paths: Iterable[Path]) -> dict[str, list[Path]]:
+    """Group the paths that differ only in their numbers."""
+    series: dict[str, list[Path]] = {}
     for path in paths:
         stem = path.with_suffix("") if path.suffix in CHECKPOINT_SUFFIXES else path
-        series.setdefault(re.sub(r"[0-9]+", "0", os.path.abspath(stem)), path)  # noqa: PTH100
+        series.setdefault(re.sub(r"[0-9]+", "0", os.path.abspath(stem)), []).append(path)  # noqa: PTH100
     return series
 
 
-def _oldest_first(paths: list[Path]) -> list[Path]:
+def oldest_first(paths: list[Path]) -> list[Path]:
     """Sort one numbered series. Names do not say where `best.pt` falls among the epochs."""
-    series = _series(paths)
+    series = series_in(paths)
     ordered = natural_order(paths)
     if len(series) == 1:
         unclear = [pair for pair in itertools.pairwise(ordered) if _sorted_by_metric(*pair)]
     elif len(series) == len(paths) and ordered == paths:
         unclear = []
     else:
-        unclear = list(itertools.pairwise(series.values()))
+        unclear = list(itertools.pairwise(group[0] for group in series.values()))
     if not unclear:
         return ordered
     one, other = unclear[0]

@@ -7,20 +7,20 @@ from pathlib import Path
 from thalweg.checkpoints._byte_range import bytes_of
 from thalweg.checkpoints._checkpoint import Checkpoint, all_equal
 from thalweg.checkpoints._folder import config_of, parts_of
-from thalweg.checkpoints._open import open_part
+from thalweg.checkpoints._open import is_model_folder, open_part
 
 
 def find_repeats(paths: Sequence[Path], key: str | None) -> dict[int, int]:
     """Map each repeat's index to that of the one to keep, which has a number in its name if any does."""
     opened = [
-        [open_part(path, part, key) for part in (parts_of(path) if path.is_dir() else [None])]
+        [open_part(path, part, key) for part in (parts_of(path) if is_model_folder(path) else [None])]
         for path in paths
     ]
     kept: dict[bytes, list[int]] = {}
     repeats = {}
     for index in sorted(range(len(paths)), key=lambda index: not re.search("[0-9]", paths[index].stem)):
         alike = kept.setdefault(b"".join(map(_glance, opened[index])), [])
-        original = next((other for other in alike if _same(opened[index], opened[other])), None)
+        original = next((other for other in alike if same_weights(opened[index], opened[other])), None)
         if original is None:
             alike.append(index)
         else:
@@ -38,7 +38,7 @@ def _glance(checkpoint: Checkpoint) -> bytes:
     return b"".join(bytes(bytes_of(piece)) for piece in pieces)
 
 
-def _same(these: Sequence[Checkpoint], those: Sequence[Checkpoint]) -> bool:
+def same_weights(these: Sequence[Checkpoint], those: Sequence[Checkpoint]) -> bool:
     return len(these) == len(those) and all(
         one.entries.keys() == other.entries.keys()
         and (one.folder is None or other.folder is None or config_of(one.part) == config_of(other.part))

@@ -66,7 +66,18 @@ def _copy_range(tensor: Tensor, start: int, out: Tensor) -> None:
 def wrap_state_dict(
     state: Mapping[str, Any], label: str = "the state dict", key: str | None = None
 ) -> Checkpoint:
-    """View a state dict, or a dict that holds one, as a checkpoint. Its tensors are not copied."""
+    """View a state dict as a `Checkpoint`. Its tensors are not copied.
+
+    Args:
+        state: A state dict, or a dict that holds one.
+        label: What errors call it.
+        key: Where the weights are, if there are several candidates.
+
+    Example:
+        >>> saved = {"model": torch.nn.Linear(4, 2).state_dict(), "step": 7}
+        >>> thalweg.checkpoints.wrap_state_dict(saved).key
+        'model'
+    """
     return with_plain_names(read_state(state, label, key))
 
 
@@ -90,7 +101,30 @@ def read_state(state: object, label: str, key: str | None) -> Checkpoint:
             )
     assert isinstance(state, Mapping)
     left_out = tuple(_beside(state, key))
-    return Checkpoint(label, entries, ignored=ignored, left_out=left_out, key=None if key == _TOP else key)
+    holder = dict(_tensor_dicts(state)).get(key.rpartition("/")[0] or _TOP, {})
+    return Checkpoint(
+        label,
+        entries,
+        ignored=ignored,
+        left_out=left_out,
+        key=None if key == _TOP else key,
+        snapshot=_snapshot_of(holder),
+    )
+
+
+def _is_average(level: Mapping[str, Any]) -> bool:
+    return {"thalweg_format", "counts", "weights"} <= level.keys()
+
+
+def _snapshot_of(level: Mapping[str, Any]) -> tuple[float, float] | None:
+    counts, every, sigma_rel = level.get("counts"), level.get("every"), level.get("sigma_rel")
+    if not (_is_average(level) and isinstance(counts, Tensor) and counts.shape == (2,)):
+        return None
+    return (
+        (float(counts[1]) * every, sigma_rel)
+        if isinstance(every, int) and isinstance(sigma_rel, float)
+        else None
+    )
 
 
 def _beside(state: Mapping[Any, Any], key: str) -> Iterator[str]:
@@ -122,11 +156,13 @@ def find_weights(state: object, label: str, key: str | None) -> tuple[str, Mappi
     if not isinstance(state, Mapping):
         raise CheckpointError(f"{label}: holds a {type(state).__name__}, not a state dict")
     found = dict(_tensor_dicts(state))
-    for average in [
-        path for path, level in found.items() if {"thalweg_format", "counts", "weights"} <= level.keys()
-    ]:
+    for average in [path for path, level in found.items() if _is_average(level)]:
+        inside = "" if average == _TOP else f"{average}/"
         del found[average]  # The state of one of our averages stands for its weights.
-        key = ("weights" if key == _TOP else f"{key}/weights") if key == average else key
+        found.pop(f"{inside}statistics/buffers", None)
+        key = f"{inside}weights" if key == average else key
+    if key is None and {"pytorch-lightning_version", "state_dict"} <= state.keys():
+        key = "state_dict"  # What Lightning loads, whatever its callbacks keep beside it.
     if key in found:
         return key, found[key]
     likely = [path for path in found if not _TRAINING_STATE.search(path.lower())]

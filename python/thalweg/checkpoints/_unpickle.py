@@ -19,7 +19,7 @@ from thalweg.checkpoints._state_dict import Unreadable
 
 LoadStorage = Callable[[str, torch.dtype, int], torch.UntypedStorage]
 
-_STORAGES = {
+STORAGES = {
     "Double": torch.float64,
     "Float": torch.float32,
     "Half": torch.float16,
@@ -97,8 +97,8 @@ class _Unpickler(pickle._Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         """Each result is new, since a pickle can set attributes on it."""
-        if module in ("torch", "torch.cuda", "torch.storage") and name.removesuffix("Storage") in _STORAGES:
-            return _STORAGES[name.removesuffix("Storage")]
+        if module in ("torch", "torch.cuda", "torch.storage") and name.removesuffix("Storage") in STORAGES:
+            return STORAGES[name.removesuffix("Storage")]
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if module == "torch._utils" and name in _FAULTS:

@@ -7,6 +7,7 @@ import typer
 from thalweg.cli._errors import one_line_errors
 from thalweg.cli.average import average
 from thalweg.cli.info import info
+from thalweg.cli.line import line
 from thalweg.cli.plane import plane
 from thalweg.cli.plot import plot
 from thalweg.cli.project import project
@@ -19,10 +20,10 @@ app = typer.Typer(
 
 @app.callback()
 def _thalweg() -> None:
-    """Average checkpoints, and draw the loss over the plane through three of them."""
+    """Average checkpoints, and draw loss landscapes."""
 
 
-_COMMANDS: list[Callable[..., None]] = [average, project, plane, plot, info]
+_COMMANDS: list[Callable[..., None]] = [average, project, plane, line, plot, info]
 for _command in _COMMANDS:
     app.command()(one_line_errors(_command))
 

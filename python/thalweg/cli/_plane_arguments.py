@@ -1,4 +1,4 @@
-"""The arguments that `thalweg project`, `plane` and `plot` share."""
+"""The arguments that `thalweg project`, `plane`, `line` and `plot` share."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,14 +9,31 @@ import typer
 
 from thalweg._whole_file import check_target
 from thalweg.checkpoints import natural_order
-from thalweg.plane._results import suffix_of
+from thalweg.checkpoints._recipe import series_in
+from thalweg.plane._results import Surface, suffix_of
 from thalweg.plane._weights import short_labels
 
 Checkpoints = Annotated[
     list[Path],
     typer.Argument(
-        help="The three checkpoints that fix the plane, then any more to place on it.", show_default=False
+        help="Those that fix the plane, by default three, and then any more to place on it.",
+        show_default=False,
     ),
+]
+Script = Annotated[
+    Path,
+    typer.Option(
+        "--eval",
+        help="A Python file that defines build_model(), measure(model) and, for batch norm, bn_loader().",
+    ),
+]
+Pca = Annotated[bool, typer.Option("--pca", help="Use the first two principal components of the whole run.")]
+BnBatches = Annotated[int | None, typer.Option(help="Use only this many batches for batch norm.")]
+RecomputeBn = Annotated[
+    bool | None, typer.Option(help="By default, all batch norm that is not frozen.", show_default=False)
+]
+Seed = Annotated[
+    int, typer.Option(help="Gives the random state that every point starts from, and any directions.")
 ]
 OUTPUT = typer.Option("--output", "-o", help="A .html, .png, .svg, .pdf or .json file. May be repeated.")
 Exclude = Annotated[
@@ -38,21 +55,34 @@ def check_outputs(outputs: Iterable[Path], force: bool) -> None:
         check_target(path, force=force)
 
 
-def split_checkpoints(
-    paths: Sequence[Path], join: bool
-) -> tuple[list[Path], dict[str, Path], dict[str, list[Path]]]:
-    """The anchors, the lone points by label, and the trajectories by name, each in natural order."""
-    if len(paths) < 3:
+def split_off(paths: Sequence[Path], count: int) -> tuple[list[Path], list[Path]]:
+    if len(paths) < count:
         raise ValueError(f"a plane needs three checkpoints; got {len(paths)}")
+    return list(paths[:count]), list(paths[count:])
+
+
+def split_run(paths: Sequence[Path], join: bool) -> tuple[list[Path], list[Path]]:
+    """The first numbered series of three or more, and the rest. With no such series, all are the run."""
+    paths = list(dict.fromkeys(paths))
+    run = next((series for series in series_in(paths).values() if join and len(series) >= 3), paths)
+    return run, [path for path in paths if path not in run]
+
+
+def group(paths: Sequence[Path], join: bool) -> tuple[dict[str, Path], dict[str, list[Path]]]:
+    """The lone points by label, and the trajectories by name, each in natural order."""
     groups: dict[str, list[Path]] = {}
-    for path in dict.fromkeys(paths[3:]):
+    for path in dict.fromkeys(paths):
         name = path.with_name(re.sub(r"[0-9]+", "*", path.name)) if join and path.name else path
         groups.setdefault(str(name), []).append(path)
     lone = [group[0] for group in groups.values() if len(group) == 1]
     labels = short_labels(lone, list(map(str, lone)))
     points = dict(zip(labels if len(set(labels)) == len(lone) else map(str, lone), lone, strict=True))
-    return (
-        list(paths[:3]),
-        points,
-        {name: natural_order(group) for name, group in groups.items() if len(group) > 1},
-    )
+    return points, {name: natural_order(group) for name, group in groups.items() if len(group) > 1}
+
+
+def print_variance(surface: Surface) -> None:
+    if (shares := surface.explained_variance) is not None:
+        print(
+            f"The plane holds {sum(shares):.1%} of the run's variance: "
+            f"{shares[0]:.1%} on x and {shares[1]:.1%} on y."
+        )

@@ -14,10 +14,16 @@ from thalweg.cli._errors import printable
 
 def average(
     inputs: Annotated[
-        list[Path], typer.Argument(help="safetensors files, torch.save files and Hugging Face folders.")
+        list[Path],
+        typer.Argument(
+            help="safetensors and torch.save files, Hugging Face folders and distributed checkpoints."
+        ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .safetensors file, or a folder for from_pretrained.")
+        Path,
+        typer.Option(
+            "--output", "-o", help="A .safetensors, .pt or .ckpt file, or a folder for from_pretrained."
+        ),
     ],
     weights: Annotated[
         str | None, typer.Option(metavar="A,B,...", help="A number of any sign for each input.")
@@ -25,6 +31,9 @@ def average(
     normalize: Annotated[bool, typer.Option(help="Divide the weights by their sum.")] = True,
     ema: Annotated[
         float | None, typer.Option(metavar="DECAY", help="Take an exponential moving average.")
+    ] = None,
+    sigma_rel: Annotated[
+        float | None, typer.Option(help="Build the EMA of this length from saved states of power EMAs.")
     ] = None,
     last: Annotated[int | None, typer.Option(metavar="K", help="Use only the K newest inputs.")] = None,
     keep_order: Annotated[
@@ -44,10 +53,17 @@ def average(
     force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors.")] = False,
 ) -> None:
-    """Average checkpoints of one model, of any size, into a safetensors file or a Hugging Face folder."""
+    """Average checkpoints of one model, of any size, into one file or a Hugging Face folder."""
     numbers = None if weights is None else _parse_weights(weights)
     recipe = make_recipe(
-        inputs, weights=numbers, normalize=normalize, ema=ema, last=last, keep_order=keep_order, key=key
+        inputs,
+        weights=numbers,
+        normalize=normalize,
+        ema=ema,
+        sigma_rel=sigma_rel,
+        last=last,
+        keep_order=keep_order,
+        key=key,
     )
     _say(_describe_recipe(recipe, weighted=weights is not None), quiet=quiet)
     summary = write_average(
@@ -80,6 +96,10 @@ def _describe_recipe(recipe: Recipe, *, weighted: bool) -> list[str]:
     lines += [
         f"Counted once: {repeat} has the same weights as {original}." for repeat, original in recipe.repeats
     ]
+    if recipe.profile_error is not None:
+        lines.append(
+            f"These fit the profile of sigma_rel={recipe.sigma_rel:g} to within {recipe.profile_error:.1%}."
+        )
     if recipe.divisor is not None and not math.isclose(recipe.divisor, 1):
         lines.append(f"The weights were normalised: divided by their sum, {recipe.divisor:.10g}.")
     elif weighted:

@@ -4,19 +4,19 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
-from thalweg import _core
 from thalweg.cli import _plane_arguments as arguments
 from thalweg.cli._errors import printable
-from thalweg.plane import Position, Surface, _project
-from thalweg.plane._anchors import Anchors
-from thalweg.plane._plane import markers_of, open_further
+from thalweg.plane import Plane
+from thalweg.plane._frames import Frame, Triangle
+from thalweg.plane._plane import lay_out
+from thalweg.plane._weights import open_each
 
 
 def project(
     checkpoints: arguments.Checkpoints,
+    pca: arguments.Pca = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
     output: Annotated[list[Path] | None, arguments.OUTPUT] = None,
     exclude: arguments.Exclude = None,
@@ -25,23 +25,28 @@ def project(
     title: arguments.Title = None,
     force: arguments.Force = False,
 ) -> None:
-    """Print where checkpoints lie on the plane through the first three, and how far from it they are."""
+    """Print where checkpoints lie on a plane, and how far from it they are."""
     arguments.check_outputs(output or (), force)
-    first, points, trajectories = arguments.split_checkpoints(checkpoints, join)
-    anchors = Anchors(first, None, exclude or (), key)
-    labels, runs, sources = open_further(points, trajectories, key)
-    opened = anchors.matched(sources)
-    basis, further = _project.project(opened, anchors.vector, progress=True)
-    positions = [Position(*position) for position in basis.anchors()] + further
+    own, further = arguments.split_run(checkpoints, join) if pca else arguments.split_off(checkpoints, 3)
+    frame: Frame
+    if pca:
+        frame = Plane.fit(own, exclude=exclude or (), key=key)._frame
+    else:  # One pass then finds both the plane and the points.
+        frame = Triangle(*open_each(own, None, key), exclude or (), key)
+    surface, sources = lay_out(frame, *arguments.group(further, join), progress=True)
 
-    rows = list(zip((checkpoint.label for checkpoint in opened), positions, strict=True))
+    rows = [
+        {"path": source.checkpoint.label, "x": marker.x, "y": marker.y, "distance": marker.distance}
+        for source, marker in zip(sources, surface.markers, strict=True)
+    ]
     if as_json:
-        print(json.dumps([{"path": path, **position._asdict()} for path, position in rows], indent=1))
+        print(json.dumps(rows, indent=1))
     else:
         print(f"{'x':>12} {'y':>12} {'distance':>12}  checkpoint")
-        for path, position in rows:
-            print(*(f"{number:12.6g}" for number in position), f" {printable(path)}")
-    x, y = _core.grid_around(positions, 2, 2, 0.2)
-    surface = Surface(np.array(x), np.array(y), {}, markers_of(anchors.labels + labels, runs, positions))
+        for row in rows:
+            print(
+                *(f"{row[column]:12.6g}" for column in ("x", "y", "distance")), f" {printable(row['path'])}"
+            )
+        arguments.print_variance(surface)
     for file in output or ():
         surface.save(file, title=title)

@@ -1,4 +1,4 @@
-"""Metrics over the plane through three sets of weights, or along the line through two."""
+"""Loss landscapes: metrics over a plane in weight space, or along the line between two checkpoints."""
 
 from thalweg._landscape import Marker, Position
 from thalweg.plane._line import Line

@@ -14,27 +14,22 @@ from thalweg.checkpoints import Checkpoint, CheckpointError, match_checkpoints
 from thalweg.checkpoints._checkpoint import all_equal
 from thalweg.checkpoints._folder import config_of
 from thalweg.checkpoints._names import rename_like
-from thalweg.plane._weights import Source, Weights, open_weights, read_all, short_labels
+from thalweg.plane._weights import Source, read_all
 
 
 class Anchors:
+    """A point is a combination of `states`. The first source gives the names and all that does not vary."""
+
+    moves_buffers = True
+    """False leaves alone a buffer of the measured model that a file made look like a weight."""
+
     def __init__(
-        self,
-        weights: Sequence[Weights],
-        labels: Sequence[str] | None,
-        exclude: Iterable[str],
-        key: str | None,
+        self, sources: Sequence[Source], labels: list[str], exclude: Iterable[str], key: str | None
     ) -> None:
-        if labels is None:
-            labels = short_labels(weights, [f"w{i + 1}" for i in range(len(weights))])
-        if isinstance(labels, str) or len(labels) != len(weights):
-            raise ValueError(f"labels is {labels!r}; it must hold {len(weights)} names")
-        self.labels = [str(label) for label in labels]
+        self.labels = labels
         self.key = key
         self._combiner = Combiner()
-        self._sources = [
-            open_weights(each, label, key) for each, label in zip(weights, self.labels, strict=True)
-        ]
+        self._sources = sources
         self._checkpoints = match_checkpoints([source.checkpoint for source in self._sources], like=0)
         known = next((source.parameters for source in self._sources if source.parameters is not None), None)
         entries = self._checkpoints[0].entries
@@ -56,7 +51,7 @@ class Anchors:
         for name in (name for name, role in self.roles.items() if role is Role.code):
             if not all_equal([checkpoint.entries[name] for checkpoint in self._checkpoints]):
                 raise CheckpointError(
-                    f"tensor {name!r} is quantised and differs between {' and '.join(self.labels)}; "
+                    f"tensor {name!r} is quantised and differs between {' and '.join(self.labels[:3])}; "
                     "use the checkpoints from before quantisation"
                 )
 
@@ -99,7 +94,9 @@ class Anchors:
             inputs = [each[name] for each in self.states]
             own = first.dtype
             if self.roles.get(name) in (Role.weight, Role.statistic):
-                own = functools.reduce(torch.promote_types, (tensor.dtype for tensor in inputs))
+                own = functools.reduce(
+                    torch.promote_types, (one.entries[name].dtype for one in self._checkpoints)
+                )
                 own = own if first.is_complex() else dtype or own
             out = torch.empty_like(first, dtype=own)
             state[name] = (

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from thalweg._engine import modules
 from thalweg._engine.loan import Copies, Loan, lent
 from thalweg._engine.tensors import mark_written
+from thalweg._roles import Role
 from thalweg._uninterrupted import uninterrupted
 from thalweg.averaging._batch_norm import Forward, Recount, batch_norm_layers
 from thalweg.checkpoints._names import is_dropped_on_loading, rename_like
@@ -42,7 +43,14 @@ class Borrowed:
         self._anchors, self._loan, self._recount = anchors, loan, recount
         self._targets = _targets(model, anchors)
         distinct = {
-            id(self._targets[name]): name for name in sorted(anchors.varying) if name in self._targets
+            id(target): name
+            for name, target in sorted(self._targets.items())
+            if name in anchors.varying
+            and (
+                anchors.moves_buffers
+                or isinstance(target, nn.Parameter)
+                or anchors.roles[name] is not Role.weight
+            )
         }
         self._varying = [
             (

@@ -4,11 +4,11 @@ import dataclasses
 import json
 import math
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 
-from thalweg._landscape import Array, Marker, Metrics, ProfileData, SurfaceData
+from thalweg._landscape import Array, Marker, Metrics, ProfileData, SurfaceData, Units
 
 VERSION = 1
 MAX_BYTES = 512 << 20
@@ -24,8 +24,9 @@ def dumps(result: SurfaceData | ProfileData) -> str:
         "version": VERSION,
         **dataclasses.asdict(result),
     }
-    if not result.maximize:
-        del document["maximize"]
+    for key, usual in {"maximize": (), "units": "distance", "explained_variance": None}.items():
+        if document.get(key, usual) in (usual, []):
+            document.pop(key, None)
     return json.dumps(_plain(document), allow_nan=False) + "\n"
 
 
@@ -84,9 +85,18 @@ def _surface(document: dict[str, Any], tables: dict[str, Any]) -> SurfaceData:
         rows = _list_of(len(y), table, f"values[{name!r}]")
         values[name] = np.array([_row(len(x), row, f"values[{name!r}][{i}]") for i, row in enumerate(rows)])
     markers = _a(list, document.get("markers"), "markers")
-    return SurfaceData(
+    surface = SurfaceData(
         x, y, values, [_marker(each, tables, f"markers[{i}]") for i, each in enumerate(markers)]
     )
+    surface.units = document.get("units", "distance")
+    if surface.units not in get_args(Units):
+        raise ValueError(f"units is {surface.units!r:.40}; it must be one of {get_args(Units)}")
+    if (shares := document.get("explained_variance")) is not None:
+        first, second = (
+            _finite(one, "explained_variance") for one in _list_of(2, shares, "explained_variance")
+        )
+        surface.explained_variance = first, second
+    return surface
 
 
 def _profile(document: dict[str, Any], tables: dict[str, Any]) -> ProfileData:

@@ -14,13 +14,27 @@ from thalweg._landscape import names_in
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._results import Profile
 from thalweg.plane._sweep import Measure, Options, sweep
-from thalweg.plane._weights import Weights
+from thalweg.plane._weights import Weights, open_each
 
 _MAX_GRID = 1_000_001
 
 
 class Line:
-    """The weights (1 - t) `w1` + t `w2`. The arguments are as for `Plane`, but files are read at once."""
+    """Linear interpolation between two checkpoints, (1 - t) `w1` + t `w2`, to look for a loss barrier.
+
+    Args:
+        w1: A module, a state dict or the path of a checkpoint. It is copied or read at once.
+        w2: Likewise.
+        labels: Their names in pictures. By default, those of the files.
+        exclude: Patterns, such as `"head.*"`, of tensors that stay as they are in `w1`.
+        key: Where in a nested checkpoint the weights are.
+
+    Example:
+        >>> one, other = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+        >>> profile = thalweg.Line(one, other).evaluate(one, lambda model: model(torch.ones(4)).square())
+        >>> profile.barrier
+        {'loss': 0.0}
+    """
 
     def __init__(
         self,
@@ -31,7 +45,7 @@ class Line:
         exclude: Iterable[str] = (),
         key: str | None = None,
     ) -> None:
-        self._anchors = Anchors([w1, w2], labels, exclude, key)
+        self._anchors = Anchors(*open_each([w1, w2], labels, key), exclude, key)
         first, last = self._anchors.states
         combiner, total = Combiner(), torch.zeros(3, dtype=torch.float64, device="cpu")
         for name in sorted(self._anchors.varying.intersection(self._anchors.vector)):

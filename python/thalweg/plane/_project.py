@@ -1,8 +1,8 @@
 """Streams checkpoints through the C++ projector, in memory that does not grow with their size."""
 
+import contextlib
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Sequence
 
 import torch
 
@@ -10,6 +10,7 @@ from thalweg import _core
 from thalweg._landscape import Position
 from thalweg._progress import progress_bar
 from thalweg._roles import same_bits
+from thalweg._threads import in_order
 from thalweg.checkpoints import Checkpoint
 
 Slice = tuple[str, int, int]
@@ -18,7 +19,6 @@ Slice = tuple[str, int, int]
 # seldom wait for Python's lock. The tasks are fixed and merged in order, so the thread count changes no bit.
 _SLICE = 1 << 18
 _TASK = 8 * _SLICE
-_MAX_THREADS = 4
 _POINTS_PER_PASS = 23  # With the anchors, at most 52 MB of float64 slices for each thread.
 
 
@@ -34,9 +34,10 @@ def project(
         for start in starts:
             chosen = [*anchors, *points[start : start + _POINTS_PER_PASS]]
             total = _projector(chosen)
-            for part in _run(chosen, tasks):
-                total.merge(part)
-                advance(1)
+            with contextlib.closing(_run(chosen, tasks)) as parts:
+                for part in parts:
+                    total.merge(part)
+                    advance(1)
             positions += [Position(*position) for position in total.positions()]
     return total.basis(), positions
 
@@ -64,7 +65,9 @@ def _tasks(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[list[Slice]
     yield task
 
 
-def _run(checkpoints: Sequence[Checkpoint], tasks: list[list[Slice]]) -> Iterator[_core.Projector]:
+def _run(
+    checkpoints: Sequence[Checkpoint], tasks: list[list[Slice]]
+) -> Generator[_core.Projector, None, None]:
     own = threading.local()
     widest = max(entry.dtype.itemsize for checkpoint in checkpoints for entry in checkpoint.entries.values())
 
@@ -82,5 +85,4 @@ def _run(checkpoints: Sequence[Checkpoint], tasks: list[list[Slice]]) -> Iterato
                     raise
         return projector
 
-    with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
-        yield from pool.map(run, tasks)
+    return in_order(run, tasks)

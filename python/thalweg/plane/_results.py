@@ -20,7 +20,13 @@ def suffix_of(path: Path) -> str:
 
 class _Saved:
     def save(self, path: str | os.PathLike[str], **style: Unpack[Style]) -> None:
-        """Write .html, .png, .svg, .pdf or .json, as the name says. After an error the path is as it was."""
+        """Write .html, .png, .svg, .pdf or .json, as the name says. After an error the path is as it was.
+
+        Args:
+            path: The file. An .html page works offline, and has hover values and a 3-D view.
+            **style: `title`; `metrics`, those to draw; `maximize`, those of which more is better; and `cap`,
+                the value at which each one's colours end.
+        """
         assert isinstance(self, Surface | Profile)
         suffix = suffix_of(Path(path))
         data = _format.dumps(self).encode() if suffix == ".json" else plot.render(self, suffix[1:], **style)
@@ -37,11 +43,36 @@ class _Saved:
 
 
 class Surface(SurfaceData, _Saved):
-    """Metrics over a grid on a plane: `values[name][row][column]` is at `(x[column], y[row])`."""
+    """A loss landscape, as `Plane.evaluate` returns it.
+
+    Attributes:
+        x: The grid's coordinates, with `y`.
+        values: Each metric's grid: `values[name][row][column]` is at `(x[column], y[row])`.
+        markers: The checkpoints that are shown on it.
+        masked: Each metric's count of cells that are not finite.
+        explained_variance: On a PCA plane, the shares of the run's variance along x and y.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> surface = thalweg.Plane.around(model).evaluate(model, lambda model: model.weight.norm(), grid=5)
+        >>> surface.save("surface.json")
+        >>> thalweg.Surface.load("surface.json").save("surface.html", title="Weight norm")
+    """
 
 
 class Profile(ProfileData, _Saved):
-    """Metrics along a segment: `values[name][i]` is at (1 - t[i]) w1 + t[i] w2."""
+    """The loss between two checkpoints, as `Line.evaluate` returns it.
+
+    Attributes:
+        t: The places that were measured, from 0 to 1.
+        values: Each metric's row: `values[name][i]` is at (1 - t[i]) w1 + t[i] w2.
+        barrier: Each metric's greatest rise above the straight line between its ends.
+        length: The distance between the ends.
+
+    Example:
+        >>> one, other = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+        >>> thalweg.Line(one, other).evaluate(one, lambda model: model.weight.norm()).save("line.png")
+    """
 
 
 def read(path: Path) -> Surface | Profile:

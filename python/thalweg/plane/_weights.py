@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,27 @@ def open_weights(weights: Weights, label: str, key: str | None, *, copy: bool = 
     return Source(wrap_state_dict(read_all(checkpoint), label) if copy else checkpoint)
 
 
+def open_each(
+    weights: Iterable[Weights], labels: Sequence[str] | None, key: str | None, stem: str = "w"
+) -> tuple[list[Source], list[str]]:
+    """The sources and their labels. One at a time, since a generator may yield one model as it trains."""
+    if isinstance(labels, str):
+        raise ValueError(f"labels is {labels!r}; it must be a list of names")
+    given, numbered, sources = [], [], []
+    for index, each in enumerate(weights):
+        given.append(each)
+        numbered.append(str(labels[index]) if labels and index < len(labels) else f"{stem}{index + 1}")
+        sources.append(open_weights(each, numbered[-1], key))
+    if labels is not None and len(labels) != len(given):
+        raise ValueError(f"labels is {labels!r}; it must hold {len(given)} names")
+    return sources, short_labels(given, numbered) if labels is None else numbered
+
+
+def check_is_list(weights: object, name: str) -> None:
+    if isinstance(weights, str | os.PathLike | Mapping | nn.Module):
+        raise TypeError(f"{name} must be a list of weights, not one {type(weights).__name__}")
+
+
 def _unfolded(model: nn.Module) -> contextlib.AbstractContextManager[object]:
     """Weights are written in training mode, so they are read in it too."""
     is_plain = modules.sharded_modules(model) or not modules.Modes(model).matter
@@ -79,6 +100,7 @@ def short_labels(weights: Sequence[Weights], otherwise: Sequence[str]) -> list[s
     choices = [
         stems,
         {i: f"{path.parent.name}/{stems[i]}" for i, path in paths.items()},
+        {i: "/".join((*path.parts[-3:-1], stems[i])) for i, path in paths.items()},
         {i: str(weights[i]) for i in paths},
     ]
     chosen = next((c for c in choices if len(set(c.values())) == len(set(paths.values()))), choices[-1])

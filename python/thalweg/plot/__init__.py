@@ -12,14 +12,36 @@ __all__ = ["figure", "render"]
 
 
 def figure(result: SurfaceData | ProfileData, **style: Unpack[Style]) -> "Figure":
-    """A matplotlib figure, to change or to show in a notebook. pyplot does not know of it."""
+    """Draw a `Surface` or a `Profile` as a matplotlib figure, to change or to show in a notebook.
+
+    Args:
+        result: What `Plane.evaluate` or `Line.evaluate` returned.
+        **style: As for its `save`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> surface = thalweg.Plane.around(model).evaluate(model, lambda model: model.weight.norm(), grid=5)
+        >>> thalweg.plot.figure(surface, title="Weight norm").savefig("norm.png", dpi=80)
+    """
     from thalweg.plot import _figure
 
     return _figure.draw(Content(result, **style))
 
 
 def render(result: SurfaceData | ProfileData, kind: str, **style: Unpack[Style]) -> bytes:
-    """The contents of an "html", "png", "svg" or "pdf" file."""
+    """Draw a `Surface` or a `Profile` into memory, and return the file's contents.
+
+    Args:
+        result: What `Plane.evaluate` or `Line.evaluate` returned.
+        kind: "html", "png", "svg" or "pdf".
+        **style: As for its `save`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> surface = thalweg.Plane.around(model).evaluate(model, lambda model: model.weight.norm(), grid=5)
+        >>> thalweg.plot.render(surface, "pdf")[:4]
+        b'%PDF'
+    """
     if kind == "html":
         from thalweg.plot import _page
 

@@ -33,6 +33,11 @@ class Bands:
     def edges(self) -> Array:
         return self.best + self.sign * self.offsets
 
+    @property
+    def beyond(self) -> float:
+        """The offset at which one more band would end."""
+        return float(2 * self.offsets[-1] - self.offsets[-2])
+
     def heights(self, cells: Array) -> Array:
         """Each cell's distance from the best value, or NaN where it is masked."""
         return np.where(np.isfinite(cells), self.sign * (cells.clip(-_HUGE, _HUGE) - self.best), np.nan)

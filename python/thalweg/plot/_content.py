@@ -11,7 +11,6 @@ from thalweg.plot._bands import Bands, bands_of, number
 
 MAX_PANELS = 24
 MAX_LABELS = 16
-X_TITLE = "x (distance in weight space)"
 
 # Okabe and Ito's colours for colour-blind readers: those that stand out from viridis come first.
 _COLOURS = ("#d55e00", "#56b4e9", "#cc79a7", "#e69f00", "#0072b2", "#009e73")
@@ -93,6 +92,19 @@ class Content:
     def extent(self) -> Array:
         return np.array([np.ptp(self.surface.x), np.ptp(self.surface.y)])
 
+    @property
+    def axis_titles(self) -> tuple[str, str]:
+        if (shares := self.surface.explained_variance) is not None:
+            return f"PC 1 ({shares[0]:.1%} of variance)", f"PC 2 ({shares[1]:.1%})"
+        units = (
+            "distance in weight space" if self.surface.units == "distance" else "filter-normalised direction"
+        )
+        return f"x ({units})", "y"
+
+    def is_in_view(self, marker: Marker) -> bool:
+        x, y = self.surface.x, self.surface.y
+        return bool(x[0] <= marker.x <= x[-1] and y[0] <= marker.y <= y[-1])
+
     def panel_size(self, side: float) -> Array:
         """A width and height of about this square's area, at one scale on both axes."""
         shape = self.extent / self.extent.max()
@@ -123,11 +135,13 @@ class Content:
         return bool(marker.distance > _ON_PLANE * self.extent.max())
 
     def labelled(self) -> list[Marker]:
-        """In order of importance: the anchors, lone points, and the last point of each trajectory."""
+        """In order of importance: the anchors, lone points, and each trajectory's last point."""
         markers = [marker for marker in self.surface.markers if marker.anchor]
         for series in self.series():
             markers += series.markers[-1:] if series.joined else series.markers
-        return markers[:MAX_LABELS]
+        if self.surface.explained_variance is not None:  # With no anchors, the run's start is worth a label.
+            markers += self.surface.markers[:1]
+        return list(filter(self.is_in_view, markers))[:MAX_LABELS]
 
     def label(self, marker: Marker, panel: Panel) -> list[str]:
         """Its lines. Off the plane it gives the true value beside the plane's, and the distance."""

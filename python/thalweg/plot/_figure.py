@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from thalweg._landscape import Marker, ProfileData
 from thalweg.plot import _bands, _labels
-from thalweg.plot._content import X_TITLE, Chart, Content, Panel
+from thalweg.plot._content import Chart, Content, Panel
 
 _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,  # A label such as $x$ is text.
@@ -151,7 +151,7 @@ def _draw_panel(axes: Axes, content: Content, panel: Panel) -> None:
             [m.x for m in chosen], [m.y for m in chosen], linestyle="", markeredgewidth=0.8, zorder=4, **look
         )
     axes.set(xlim=surface.x[[0, -1]], ylim=surface.y[[0, -1]], aspect="equal")
-    axes.set(title=panel.title, xlabel=X_TITLE, ylabel="y")
+    axes.set(title=panel.title, xlabel=content.axis_titles[0], ylabel=content.axis_titles[1])
     axes.ticklabel_format(style="plain", useOffset=False)  # A shared power of ten would land on a title.
     axes.locator_params(axis="x", nbins=max(2, round(content.panel_size(6)[0])), steps=[1, 2, 5, 10])
     axes.locator_params(axis="y", nbins=max(2, round(content.panel_size(6)[1])), steps=[1, 2, 5, 10])

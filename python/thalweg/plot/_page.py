@@ -9,7 +9,7 @@ import plotly.io
 from thalweg._landscape import Array, Marker, SurfaceData
 from thalweg.plot import _bands, _labels
 from thalweg.plot._bands import number
-from thalweg.plot._content import X_TITLE, Chart, Content, Panel, printable
+from thalweg.plot._content import Chart, Content, Panel, printable
 
 Plot = dict[str, Any]
 
@@ -42,6 +42,7 @@ _CONFIG = {
     "typesetMath": False,
     "modeBarButtons": [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d", "toImage"]],
 }
+_BUTTONS_3D = {"modeBarButtons": [["tableRotation", "pan3d", "zoom3d", "resetCameraLastSave3d", "toImage"]]}
 _MARGIN = {"l": 60, "r": 100, "t": 60, "b": 50, "autoexpand": False}
 _ABOVE = {"x": 0.5, "y": 1, "yref": "paper", "yanchor": "bottom", "pad": {"b": 8}}  # Clear of the buttons.
 _PIXELS_PER_POINT = 1.5
@@ -52,11 +53,12 @@ def page(content: Content) -> str:
     panels = [_panel(content, panel) for panel in content.panels()] if is_surface else []
     # The table has every distance, so it does not matter if a label finds no room.
     labelled = {id(marker) for marker in content.labelled()} if is_surface else set()
-    plots = [*panels, *map(_chart, content.charts(labelled))]
+    relief = _relief(content) if is_surface else []
+    plots = [*panels, *relief, *map(_chart, content.charts(labelled))]
     divisions = [
         plotly.io.to_html(
             plot,
-            _CONFIG,
+            _CONFIG | (_BUTTONS_3D if "scene" in plot["layout"] else {}),
             include_plotlyjs=i == 0,
             full_html=False,
             validate=False,
@@ -66,9 +68,8 @@ def page(content: Content) -> str:
         )
         for i, plot in enumerate(plots)
     ]
-    body = [
-        f"<section>{''.join(part)}</section>" for part in (divisions[: len(panels)], divisions[len(panels) :])
-    ]
+    maps = len(panels) + len(relief)
+    body = [f"<section>{''.join(part)}</section>" for part in (divisions[:maps], divisions[maps:])]
     if is_surface:
         body.insert(1, _key(content))
         body.append(_table(content))
@@ -100,13 +101,13 @@ def _layout(title: str, x_title: str, width: float, height: float) -> Plot:
 def _panel(content: Content, panel: Panel) -> Plot:
     surface = content.surface
     size = content.panel_size(400)
-    layout = _layout(panel.title, X_TITLE, *np.maximum(size, 40))
+    layout = _layout(panel.title, content.axis_titles[0], *np.maximum(size, 40))
     framed = {"mirror": True, "constrain": "domain"}
     layout["xaxis"] |= framed | {"range": surface.x[[0, -1]].tolist()}
     layout["yaxis"] |= framed | {
         "range": surface.y[[0, -1]].tolist(),
         "scaleanchor": "x",
-        "title": {"text": "y"},
+        "title": {"text": content.axis_titles[1]},
     }
     layout["plot_bgcolor"] = "white" if panel.metric is None else _bands.MASKED
     layout["annotations"] = _annotations(content, panel, size)
@@ -126,11 +127,83 @@ def _panel(content: Content, panel: Panel) -> Plot:
     return {"data": traces, "layout": layout}
 
 
+def _relief(content: Content) -> list[Plot]:
+    """One 3-D view with a menu of metrics, since a browser allows a page only a few."""
+    panels = [panel for panel in content.panels() if panel.bands is not None]
+    views = [_relief_traces(content, panel) for panel in panels]
+    traces = [trace | {"visible": view is views[0]} for view in views for trace in view]
+    buttons = [
+        {
+            "label": _text(panel.title),
+            "method": "update",
+            "args": [
+                {"visible": [other is view for other in views for _ in other]},
+                {"scene.zaxis.title.text": _text(printable(str(panel.metric)))},
+            ],
+        }
+        for panel, view in zip(panels, views, strict=True)
+    ]
+    if not panels:
+        return []
+    width, depth = np.maximum(content.extent / content.extent.max(), 0.3).tolist()
+    titles = [*content.axis_titles, _text(printable(str(panels[0].metric)))]
+    scene: Plot = {
+        f"{axis}axis": {"title": {"text": title}} for axis, title in zip("xyz", titles, strict=True)
+    }
+    scene |= {
+        "aspectmode": "manual",
+        "aspectratio": {"x": width, "y": depth, "z": 0.5},
+        "camera": {"eye": {"x": 0.55, "y": -1.3, "z": 0.95}, "center": {"x": 0, "y": 0, "z": -0.12}},
+    }
+    layout = _layout("3-D view (drag to turn)", "", 500, 420)
+    del layout["xaxis"], layout["yaxis"]
+    layout |= {"scene": scene, "margin": {"l": 0, "r": 0, "t": _MARGIN["t"], "b": 0}}
+    if len(panels) > 1:
+        layout["updatemenus"] = [{"buttons": buttons, "x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom"}]
+    return [{"data": traces, "layout": layout}]
+
+
+def _relief_traces(content: Content, panel: Panel) -> list[Plot]:
+    """The ground is cut off where the colours end, so that one wall does not flatten the basin."""
+    surface, metric, bands = content.surface, panel.metric, panel.bands
+    assert metric is not None
+    assert bands is not None
+
+    def level(values: Array, lift: float = 0) -> list[Any]:
+        heights = np.minimum(bands.heights(values), bands.beyond)
+        return list((bands.best + bands.sign * heights + lift * bands.beyond).tolist())
+
+    flat = _contours(surface, metric, bands)
+    ground = {key: flat[key] for key in ("x", "y", "text", "hovertemplate", "colorscale")} | {
+        "type": "surface",
+        "z": level(surface.values[metric]),
+        "surfacecolor": np.nan_to_num(flat["z"]).tolist(),
+        "cmin": flat["zmin"],
+        "cmax": flat["zmax"],
+        "showscale": False,
+    }
+    traces = [ground]
+    groups = [(series.markers, series.colour, True) for series in content.series() if series.joined]
+    for markers, colour, joined in [
+        *groups,
+        ([m for m in surface.markers if m.trajectory is None], "white", False),
+    ]:
+        seen = list(filter(content.is_in_view, markers))
+        look = {
+            "type": "scatter3d",
+            "z": level(np.array([marker.plane_values[metric] for marker in seen]), lift=0.02),
+            "mode": "lines+markers" if joined else "markers",
+            "line": {"color": colour, "width": 5},
+            "marker": {"size": 3 if joined else 5, "color": colour, "line": {"color": "black", "width": 1}},
+        }
+        traces.append(_scatter(seen, panel) | look)
+    return traces
+
+
 def _contours(surface: SurfaceData, metric: str, bands: _bands.Bands) -> Plot:
     """plotly spaces contours evenly, so it is given each cell's place among the bands."""
     cells, count = surface.values[metric], _bands.COUNT
-    beyond = 2 * bands.offsets[-1] - bands.offsets[-2]
-    places = np.interp(bands.heights(cells), [*bands.offsets, beyond], np.arange(count + 2))
+    places = np.interp(bands.heights(cells), [*bands.offsets, bands.beyond], np.arange(count + 2))
     return {
         "type": "contour",
         "x": surface.x.tolist(),
