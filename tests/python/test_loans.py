@@ -129,6 +129,29 @@ def test_a_sweep_measures_no_weight_that_its_own_passes_moved():
     assert not profile.values["loss"].any()
 
 
+@pytest.mark.parametrize("writer", ["in place", "hook"])
+def test_stock_layers_that_write_do_not_reach_the_next_point(writer):
+    def network():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.LeakyReLU(0.5, writer == "in place"), nn.Linear(2, 2), nn.BatchNorm1d(2))
+
+    def halve(layer, _):
+        layer.weight.data /= 2
+
+    model, end = network(), network()
+    end[1].bias.data += 1
+    if writer == "hook":
+        model[1].register_forward_pre_hook(halve)
+    profile = Line(network(), end).evaluate(
+        model,
+        lambda m: {"weight": m[1].weight.sum(), "variance": m[2].running_var.sum()},
+        9,
+        bn_loader=[torch.randn(8, 2)],
+    )
+    assert profile.values["weight"] == pytest.approx(end[1].weight.sum().item())
+    assert profile.values["variance"] == pytest.approx(profile.values["variance"][0], rel=1e-4)
+
+
 @pytest.mark.parametrize("job", ["applied", "sweep", "update_bn"])
 def test_an_interruption_at_any_moment_leaves_the_model_whole(job):
     def network():

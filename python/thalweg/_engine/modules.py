@@ -79,6 +79,17 @@ def acts_on_mode(module: nn.Module) -> bool:
     )
 
 
+def is_stock(model: nn.Module) -> bool:
+    """Whether it is PyTorch's own layers alone, which write neither their weights nor their inputs."""
+    hooks = nn.modules.module
+    return not (hooks._global_forward_hooks or hooks._global_forward_pre_hooks) and all(
+        type(module).__module__.startswith("torch.nn.modules.")
+        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        and not (getattr(module, "max_norm", None) or getattr(module, "inplace", False))
+        for module in model.modules()
+    )
+
+
 class Modes:
     """Switches a model between training and evaluation. The root comes first in `modules`."""
 

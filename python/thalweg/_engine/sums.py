@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from thalweg import _core
-from thalweg._engine.tensors import realign
 
 
 class Combiner:
@@ -38,7 +37,6 @@ class Combiner:
         tensor must then call `mark_written`.
         """
         seed = None if dither is None else zlib.crc32(dither.encode(errors="backslashreplace"))
-        realign(out)
         self._engine.combine(inputs, coefficients, out, seed, first)
         return out
 

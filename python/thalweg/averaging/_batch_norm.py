@@ -112,6 +112,7 @@ class Recount:
         self._tallies = [_Tally(layer) for layer in layers]
         self._counted: list[_Tally] = []
         self._forward = forward
+        self._is_tame = forward is None and modules.is_stock(model)
         self._device = (
             next(itertools.chain(model.parameters(), model.buffers())).device if device is None else device
         )
@@ -147,6 +148,10 @@ class Recount:
             raise ValueError(
                 "no batch reached a batch-norm layer: the loader is empty, or is an iterator that is used up"
             )
+
+    def wrote_only_results(self) -> bool:
+        """Whether `gather` is known to have changed nothing that `write` will not set."""
+        return self._is_tame and all(tally.batches for tally in self._counted)
 
     def cleared(self) -> set[int]:
         """The ids of the tensors that `gather` will clear."""
@@ -196,6 +201,7 @@ class _Tally:
         self.layer = layer
         self._sums = layer.running_mean.new_zeros((2, layer.num_features), dtype=torch.float64)
         self._waiting: list[Tensor] = []
+        self._shares: tuple[list[int], Tensor] = [], self._sums.new_zeros(0)
         self._sizes: list[int] = []
         self._examples = self.batches = 0
         self.is_open = False
@@ -237,7 +243,9 @@ class _Tally:
         """On a small model, adding each batch by itself would take a fifth as long as the batch."""
         if self._sizes:
             rows = torch.stack(self._waiting).double()
-            self._sums.view(-1).addmv_(rows.T, torch.tensor(self._sizes, device="cpu").to(rows))
+            if self._sizes != self._shares[0]:
+                self._shares = self._sizes, torch.tensor(self._sizes, device="cpu").to(rows)
+            self._sums.view(-1).addmv_(rows.T, self._shares[1])
             self._waiting, self._sizes = [], []
 
     def add_other_ranks(self, group: "dist.ProcessGroup | None") -> None:

@@ -11,7 +11,7 @@ from thalweg import _core
 from thalweg._engine.loan import Copies
 from thalweg._engine.norm import NormGroup
 from thalweg._engine.sums import Combiner
-from thalweg._engine.tensors import mark_written
+from thalweg._engine.tensors import mark_written, realign
 from thalweg._uninterrupted import uninterrupted
 from thalweg.optim._base import Loss, Optimizer
 
@@ -87,6 +87,7 @@ class NAG(Optimizer):
         unshifted = Copies(shifts)
         try:
             for param, shift in shifts.items():
+                realign(param)
                 self._combiner.combine([param, self.state[param]["momentum_buffer"]], [1, shift], param)
             mark_written(*shifts)
             yield

@@ -86,7 +86,8 @@ class Anchors:
         if 0 in coefficients:  # 0 times infinity is NaN.
             used = [i for i, coefficient in enumerate(coefficients) if coefficient != 0]
             inputs, coefficients = [inputs[i] for i in used], [coefficients[i] for i in used]
-        return self._combiner.combine(inputs, coefficients, out, dither=self._first_name.get(name, name))
+        dither = self._first_name.get(name, name) if out.itemsize == 2 else None
+        return self._combiner.combine(inputs, coefficients, out, dither=dither)
 
     def combined(self, coefficients: Sequence[float], dtype: torch.dtype | None) -> dict[str, Tensor]:
         state = {}

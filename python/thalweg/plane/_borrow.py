@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from thalweg._engine import modules
 from thalweg._engine.loan import Copies, Loan, lent
-from thalweg._engine.tensors import mark_written
+from thalweg._engine.tensors import mark_written, realign
 from thalweg._roles import Role
 from thalweg._uninterrupted import uninterrupted
 from thalweg.averaging._batch_norm import Forward, Recount, batch_norm_layers
@@ -61,6 +61,8 @@ class Borrowed:
             for name in distinct.values()
         ]
         self._written = [target for *_, target in self._varying]
+        for target in self._written:
+            realign(target)
         loan.to_training()
         self._load(anchors.states[0])
         fixed = [param for param in model.parameters() if id(param) not in distinct]
@@ -79,7 +81,8 @@ class Borrowed:
         if self._recount is not None:
             self._recount.gather(batches)
             self._recount.settle()
-            self._write(stop, but=self._recount.results())  # The passes may have moved anything.
+            if not self._recount.wrote_only_results():
+                self._write(stop, but=self._recount.results())
             self._recount.write()
         self._loan.modes.switch(training=False)
 

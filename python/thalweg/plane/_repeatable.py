@@ -47,8 +47,9 @@ def seeded(model: nn.Module, loader: object, seed: int) -> Iterator[Callable[[],
 class Batches:
     """A loader's batches, read once. Each pass gets copies, since a model may change its input in place."""
 
-    def __init__(self, loader: Iterable[Any], count: int | None, *, whole: bool) -> None:
-        """Unless `whole`, only the input of an (input, label) pair is kept."""
+    def __init__(self, loader: Iterable[Any], count: int | None, *, whole: bool, only_read: bool) -> None:
+        """Unless `whole`, only a pair's input is kept. If they are `only_read`, passes share them."""
+        self._only_read = only_read
         self._batches = []
         self.tensors: list[Tensor] = []
         size = 0
@@ -66,7 +67,7 @@ class Batches:
                 )
 
     def __iter__(self) -> Iterator[Any]:
-        return map(_copy, self._batches)
+        return iter(self._batches) if self._only_read else map(_copy, self._batches)
 
 
 def _copy(batch: Any) -> Any:

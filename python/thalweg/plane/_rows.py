@@ -95,7 +95,7 @@ class Rows:
         for row, checkpoint in zip(weights, self.checkpoints, strict=True):
             row.copy_(_reals(checkpoint.read_range(name, start, stop, room[-1])))
         first = weights[0].clone()
-        if not first.isfinite().all():  # What is the same everywhere adds nothing, even a mask of infinities.
+        if not first.sum().isfinite():  # What is the same everywhere adds nothing, even a mask of infinities.
             same = ((weights == first) | (weights.isnan() & ~first.isnan().all())).all(0)
             weights[:, same], first[same] = 0, 0
         weights -= first

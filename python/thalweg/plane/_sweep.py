@@ -81,7 +81,8 @@ def sweep(
 
     with meeting(split) as ranks, seeded(model, bn_loader, seed) as reseed:
         held = bn_loader if layers and bn_loader is not None else ()
-        batches = Batches(held, bn_batches, whole=bn_forward is not None)
+        only_read = bn_forward is None and modules.is_stock(model)
+        batches = Batches(held, bn_batches, whole=bn_forward is not None, only_read=only_read)
         identity = _identity(anchors, stops, batches, seed) if resume is not None or ranks.size > 1 else {}
         for rank, other in enumerate(ranks.exchange(identity)):
             for name in (name for name in identity if other[name] != identity[name]):

@@ -153,7 +153,7 @@ def _relief(content: Content) -> list[Plot]:
     scene |= {
         "aspectmode": "manual",
         "aspectratio": {"x": width, "y": depth, "z": 0.5},
-        "camera": {"eye": {"x": 0.55, "y": -1.3, "z": 0.95}, "center": {"x": 0, "y": 0, "z": -0.12}},
+        "camera": {"eye": {"x": 0.5, "y": -0.95, "z": 1.3}, "center": {"x": 0, "y": 0, "z": -0.12}},
     }
     layout = _layout("3-D view (drag to turn)", "", 500, 420)
     del layout["xaxis"], layout["yaxis"]
