@@ -92,19 +92,32 @@ def cut_tensors():
     }
 
 
-def save_cut(folder, form):
+def save_cut(folder, form, together):
     mesh = init_device_mesh("cpu", (2, 2))
     places = [Shard(0), Shard(2)], [Replicate(), Shard(1)], [Shard(2), Shard(1)], [Shard(0), Shard(0)]
     state = {
         k: distribute_tensor(v, mesh, at) for (k, v), at in zip(cut_tensors().items(), places, strict=True)
     }
     writer = dcp.FileSystemWriter(folder, serialization_format=dcp.filesystem.SerializationFormat(form))
-    dcp.save(state, storage_writer=writer)
+    dcp.save(state, storage_writer=writer, use_collectives=together)
 
 
-@pytest.mark.parametrize("form", ["torch_save", "safetensors"])
-def test_any_range_of_any_sharding_is_read(form, ranks, tmp_path):  # noqa: F811
-    ranks.run(4, save_cut, tmp_path / "cut", form)
+def save_slices(folder):
+    state = {"w": distribute_tensor(torch.ones(8, 8), init_device_mesh("cpu", (4,)), [Shard(0)])}
+    dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
+
+
+def test_ranks_slices_are_not_taken_for_checkpoints(ranks, tmp_path):  # noqa: F811
+    ranks.run(4, save_slices, tmp_path / "slices")
+    with pytest.raises(CheckpointError, match="one rank's slices"):
+        average_checkpoints(Path("slices").rglob("*.safetensors"), "out.pt")
+
+
+@pytest.mark.parametrize(
+    ("form", "together"), [("torch_save", True), ("torch_save", False), ("safetensors", True)]
+)
+def test_any_range_of_any_sharding_is_read(form, together, ranks, tmp_path):  # noqa: F811
+    ranks.run(4, save_cut, tmp_path / "cut", form, together)
     checkpoint, wholes = open_checkpoint("cut"), cut_tensors()
 
     @given(st.sampled_from(list(wholes)), st.integers(0, 210), st.integers(0, 210))
@@ -183,6 +196,23 @@ def test_a_torch_file_takes_other_dtypes_exclusions_and_inputs():
     assert_identical(torch.load("out.pt"), {"model": {"a": flat[:-5].double() + 1}, "view": flat[:2]})
     average_checkpoints(["second.safetensors"], "bare.bin")
     assert_identical(torch.load("bare.bin"), load_file("second.safetensors"))
+
+
+def test_every_copy_of_the_model_is_averaged_and_the_rest_is_the_newest_files():
+    for step in (5, 10, 15):
+        sets = {
+            "state_dict": {"w": torch.ones(2) * step},
+            "state_dict_ema": {"module.w": torch.ones(2) * -step},
+        }
+        torch.save(sets | {"critic": {"v": torch.ones(2) * step}, "step": step}, f"step-{step}.pt")
+    summary = average_checkpoints(sorted(Path().glob("*.pt")), "out.pt", key="state_dict")
+    found = {
+        key: next(iter(one.values()))[0] if key != "step" else one
+        for key, one in torch.load("out.pt").items()
+    }
+    assert found == {"state_dict": 10, "state_dict_ema": -10, "critic": 15, "step": 15}
+    assert (summary.averaged, summary.copied) == (("w", "state_dict_ema/w"), ("critic",))
+    assert summary.template == Path("step-15.pt")
 
 
 def test_pytorchs_averaged_model_keeps_its_count():

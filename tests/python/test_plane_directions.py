@@ -70,6 +70,32 @@ def test_files_are_streamed_in_the_order_of_their_steps(monkeypatch):
     assert plane.point(1, 1)["mask"].isinf().all()
 
 
+def test_a_glob_with_a_base_a_repeat_or_two_runs_is_put_in_order():
+    names = ["base.pt", *(f"seed-{seed}/step-{step}.pt" for seed in (1, 2) for step in (4, 8, 12))]
+    states = random_walk(len(names))
+    for name, state in zip([*names, "last.pt"], [*states, states[-1]], strict=True):
+        Path(name).parent.mkdir(exist_ok=True)
+        torch.save(state, name)
+    assert Plane.fit(sorted(Path().rglob("*.pt"))).anchors == Plane.fit(states).anchors
+    rows = json.loads(run("project", "--pca", "--json", *sorted(names[1:])).stdout)
+    assert [row["path"] for row in rows] == names[1:]
+
+    by_loss = [f"loss={loss}.pt" for loss in (0.9, 0.5, 0.2)]
+    for name, state in zip(by_loss, states, strict=False):
+        torch.save(state, name)
+    with pytest.raises(ValueError, match="keep_order"):
+        Plane.fit(sorted(by_loss))
+    assert Plane.fit(by_loss, keep_order=True).anchors == Plane.fit(states[:3]).anchors
+
+
+def test_an_adapters_plane_leaves_the_frozen_base_out():
+    model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 3, bias=False))
+    adapters = [{"1.weight": torch.randn(3, 3)} for _ in range(3)] + [{"1.weight": model[1].weight}]
+    plane = Plane.fit(adapters)
+    assert plane.project(model) == pytest.approx(plane.anchors[-1])
+    assert_identical(Plane.around(model).point(1, 1)["0.weight"], model[0].weight.detach())
+
+
 def test_a_run_is_drawn_through_every_checkpoint_with_its_own_loss():
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
     inputs, optimizer, losses = torch.randn(64, 4), thalweg.optim.Adam(model.parameters(), 0.03), []

@@ -170,4 +170,5 @@ def test_checkpoint_files_average_into_one_that_lightning_loads_and_trains_on():
             self.weight = module.layers[0].weight.detach().clone()
 
     fit(Module(width=9), Averaging(), starts := Starts(), resume="soup.ckpt", max_epochs=3)
-    assert_identical(starts.weight, soup.detach())
+    one, other = (torch.load(file)["callbacks"]["Averaging"]["live"]["layers.0.weight"] for file in files)
+    torch.testing.assert_close(starts.weight, (one + other) / 2)

@@ -1,5 +1,6 @@
 """The average of checkpoint files."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import json
@@ -15,11 +16,11 @@ from thalweg._progress import progress_bar
 from thalweg._roles import Role, roles_of
 from thalweg.checkpoints._adapters import Adapters
 from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry, all_equal
-from thalweg.checkpoints._combine import Column
+from thalweg.checkpoints._combine import Column, Section
 from thalweg.checkpoints._folder import parts_of
 from thalweg.checkpoints._match import match_tensors, renamed_like
 from thalweg.checkpoints._open import is_model_folder, open_checkpoint, open_part
-from thalweg.checkpoints._output import Output, Section, check_output, is_folder, is_torch_file
+from thalweg.checkpoints._output import Output, check_output, is_folder, is_torch_file
 from thalweg.checkpoints._recipe import Recipe, make_recipe
 from thalweg.checkpoints._safetensors import DTYPES
 from thalweg.checkpoints._settings import check_settings, check_vocabularies
@@ -52,6 +53,7 @@ class AverageSummary:
         stale_batch_norm: Whether batch-norm statistics differed, so that `update_bn` should recompute them.
         truncation_error: With `rank`, what was dropped of the adapters' mean update, as a share of its norm.
         profile_error: With `sigma_rel`, how far the best fit is from that EMA's profile, likewise.
+        template: For a `.pt` output, the input from which all but the weights is copied.
 
     Example:
         >>> torch.save(torch.nn.BatchNorm1d(4).state_dict(), "only.pt")
@@ -72,6 +74,7 @@ class AverageSummary:
     stale_batch_norm: bool
     truncation_error: float | None
     profile_error: float | None
+    template: Path | None
 
 
 def average_checkpoints(
@@ -133,6 +136,7 @@ def average_checkpoints(
         last=last,
         keep_order=keep_order,
         key=key,
+        newest_last=is_torch_file(Path(output)),
     )
     return write_average(
         recipe, Path(output), key=key, exclude=exclude, dtype=dtype, rank=rank, force=force, progress=progress
@@ -157,16 +161,19 @@ def write_average(
     sets, like, unmatched = _open_sets(recipe.inputs, key, whole=is_folder(path))
     if is_torch_file(path):
         like = max((i for i, checkpoint in enumerate(sets[0]) if checkpoint.archive is not None), default=-1)
+        sets += _twins(recipe.inputs, sets[0], like) if recipe.sigma_rel is None else []
     if key not in (None, ".") and all(checkpoint.key is None for each in sets for checkpoint in each):
         raise ValueError(f"the key {key!r} chooses nothing: every input holds bare weights")
     if is_folder(path) and sets[0][like].folder is None:
         raise ValueError(
             f"{path}: an output folder takes its configuration from an input folder, and there is none; "
-            "for one file, end the name with .safetensors"
+            "for one file, end the name with .safetensors or .pt"
         )
     check_vocabularies([checkpoint.folder for checkpoint in sets[0] if checkpoint.folder is not None])
     sets = _without(sets, [exclude] if isinstance(exclude, str) else exclude)
     averages = [_Average(each, recipe, like, dtype, rank, path) for each in sets]
+    for twin in averages[1:] if is_torch_file(path) else ():
+        twin.prefix = f"{twin.section.template.key}/"
     if rank is not None and not any(average.adapters.factors for average in averages):
         raise ValueError("rank is for LoRA adapters, and the inputs hold none")
 
@@ -182,8 +189,14 @@ def write_average(
         )
 
     inputs = [(one.prefix, checkpoint) for one in averages for checkpoint in one.checkpoints]
-    copied = sets[0][like]
-    kept = copied.left_out if is_torch_file(path) and Path(copied.label) == copied.archive else ()
+    original = sets[0][like]
+    is_copy = is_torch_file(path) and Path(original.label) == original.archive
+    kept = {*original.left_out, *original.ignored} if is_copy else set()
+    unaveraged = [
+        name
+        for name in original.siblings
+        if is_copy and all(name != (each[like].key or ".") for each in sets)
+    ]
     errors = [error for one in averages if (error := one.adapters.truncation_error) is not None]
     return AverageSummary(
         output=path,
@@ -191,12 +204,14 @@ def write_average(
         coefficients=recipe.coefficients,
         repeats=recipe.repeats,
         averaged=names(lambda column: column.averaged),
-        copied=names(lambda column: not column.averaged),
+        copied=(*names(lambda column: not column.averaged), *unaveraged),
         promoted=names(lambda column: len(column.dtypes) > 1 and dtype is None),
         partial=tuple(
             dict.fromkeys(prefix + name for prefix, one in inputs for name in sorted(one.borrowed))
         ),
-        ignored=tuple(dict.fromkeys(prefix + name for prefix, one in inputs for name in one.ignored)),
+        ignored=tuple(
+            dict.fromkeys(prefix + name for prefix, one in inputs for name in one.ignored if name not in kept)
+        ),
         left_out=tuple(
             dict.fromkeys(
                 [
@@ -211,6 +226,7 @@ def write_average(
         ),
         truncation_error=max(errors, default=None),
         profile_error=recipe.profile_error,
+        template=recipe.inputs[like] if is_torch_file(path) and original.archive is not None else None,
     )
 
 
@@ -244,6 +260,18 @@ def _open_sets(
         [open_part(path, own[part], key) for path, own in zip(paths, parts, strict=True)] for part in shared
     ]
     return sets, -1, list(map(str, unmatched))
+
+
+def _twins(paths: Sequence[Path], chosen: list[Checkpoint], like: int) -> list[list[Checkpoint]]:
+    """The inputs' other weights of the same model, such as an EMA. A loader may well prefer those."""
+    twins = []
+    for key in chosen[like].siblings if chosen[like].archive == paths[like] else ():
+        with contextlib.suppress(CheckpointError):
+            if all(key in checkpoint.siblings for checkpoint in chosen):
+                opened = [open_checkpoint(path, key) for path in paths]
+                if not opened[like].entries.keys().isdisjoint(chosen[like].entries):
+                    twins.append(opened)
+    return twins
 
 
 class _Average:

@@ -126,6 +126,8 @@ class Checkpoint:
     part: Part | None = None
     """Which of a folder's sets of weights it is. A file that lies in such a folder has one too."""
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    siblings: tuple[str, ...] = ()
+    """The keys of the other sets of weights in its file."""
     archive: Path | None = None
     """The `torch.save` file that holds the weights or, beside a distributed checkpoint, all else."""
     snapshot: tuple[float, float] | None = None

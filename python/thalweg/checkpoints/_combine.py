@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import cached_property, reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from thalweg._engine.sums import Combiner
 from thalweg._roles import Role, same_bits
 from thalweg._threads import in_order
-from thalweg.checkpoints._checkpoint import CheckpointError, Entry
+from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
 
 PIECE = 1 << 19  # Elements. Long enough to hide Python's overhead, and near the size of a core's cache.
 _GROUP = 4  # Inputs held at once. More are added to a float64 sum, which gives the same bits.
@@ -59,6 +59,19 @@ class Column:
     def dither(self) -> str | None:
         """With equal coefficients, rounding to nearest favours no input."""
         return None if len(set(self.coefficients)) == 1 else self.seed_name
+
+
+@dataclasses.dataclass
+class Section:
+    """One set of weights in the output."""
+
+    template: Checkpoint
+    columns: list[Column]
+    aliases: dict[str, str]
+    """For each tied name that has no column, the one that has."""
+    metadata: dict[str, str]
+    settings: dict[str, Any]
+    """What must change in its configuration."""
 
 
 T = TypeVar("T")

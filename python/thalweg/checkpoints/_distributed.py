@@ -7,7 +7,7 @@ inside one of the ranks' files, or a tensor in a safetensors file.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -95,12 +95,12 @@ def _numbers(size: Any) -> tuple[int, ...]:
 
 
 class _Folder:
-    def __init__(self, folder: Path, index: Mapping[str, Any]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, index: Path, indexes: Sequence[Mapping[str, Any]]) -> None:
+        self._folder, self._index = folder, index
         self._versions: dict[Path, tuple[int, ...]] = {}
         self._safetensors = functools.cache(read_safetensors)
         self._places = {}
-        for key, place in index["storage_data"].items():
+        for key, place in (pair for one in indexes for pair in one["storage_data"].items()):
             offset = _fields(key).get("offset")
             self._places[_fields(key)["fqn"], None if offset is None else _numbers(offset)] = _fields(place)
 
@@ -123,10 +123,11 @@ class _Folder:
         with path.open("rb") as file, damage_reported(path):
             return Archive(path, file, stretch).load()
 
-    def tensor(self, name: str, fields: Mapping[str, Any]) -> Entry:
+    def tensor(self, name: str, parts: Sequence[Mapping[str, Any]]) -> Entry:
+        fields = parts[0]
         shape, dtype = _numbers(fields["size"]), vars(torch)[fields["properties"].state[0].name]
         chunks = {}
-        for chunk in map(_fields, fields["chunks"]):
+        for chunk in (_fields(chunk) for part in parts for chunk in part["chunks"]):
             offsets, sizes = _numbers(chunk["offsets"]), _numbers(chunk["sizes"])
             if 0 not in sizes:
                 if not all(
@@ -135,7 +136,7 @@ class _Folder:
                     raise ValueError("a chunk lies outside its tensor")
                 opened = functools.cache(functools.partial(self._open, name, *self._find(name, offsets)))
                 chunks[offsets] = _Chunk(offsets, sizes, opened)
-        return _Sharded(str(self._folder / _INDEX), dtype, shape, name, tuple(chunks.values()))
+        return _Sharded(str(self._index), dtype, shape, name, tuple(chunks.values()))
 
     def _open(self, name: str, path: Path, stretch: tuple[int, int]) -> Entry:
         with path.open("rb") as file, damage_reported(path):
@@ -151,26 +152,33 @@ class _Folder:
 
 def read_distributed(folder: Path, key: str | None) -> Checkpoint:
     """Open a folder, with its names as they are stored."""
-    path = folder / _INDEX
-    if not path.is_file():
+    # With `use_collectives=False`, each rank writes an index of its own.
+    paths = [folder / _INDEX] if (folder / _INDEX).is_file() else sorted(folder.glob(f"__*{_INDEX}"))
+    if not paths:
         raise CheckpointError(
             f"{folder}: has no {_INDEX}, so its save did not finish or a copy left that out"
         )
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise CheckpointError(f"{path}: may have up to {MAX_JSON_BYTES:,} bytes")
-    data = path.read_bytes()
+    if sum(path.stat().st_size for path in paths) > MAX_JSON_BYTES:
+        raise CheckpointError(f"{paths[0]}: may have up to {MAX_JSON_BYTES:,} bytes")
+    path, texts = paths[0], [path.read_bytes() for path in paths]
     state: dict[Any, Any] = {}
     entries: dict[int, Entry] = {}
     with damage_reported(path, "is cut short or damaged, or torch.distributed.checkpoint did not write it"):
-        index = _fields(load_tree(data)[0])
-        files, nesting = _Folder(folder, index), entries_of(index.get("planner_data"))
-        for name, item in index["state_dict_metadata"].items():
+        indexes = [_fields(load_tree(text)[0]) for text in texts]
+        files = _Folder(folder, path, indexes)
+        nesting = {
+            name: keys for one in indexes for name, keys in entries_of(one.get("planner_data")).items()
+        }
+        items: dict[str, list[Mapping[str, Any]]] = {}
+        for name, item in (pair for one in indexes for pair in one["state_dict_metadata"].items()):
+            items.setdefault(name, []).append(_fields(item))
+        for name, parts in items.items():
             *parents, last = nesting.get(name, (name,))
             level = functools.reduce(lambda level, parent: level.setdefault(parent, {}), parents, state)
-            if "chunks" not in _fields(item):
+            if "chunks" not in parts[0]:
                 level[last] = files.value(name) if last in _OF_AN_AVERAGE else None
                 continue
-            entry = files.tensor(name, _fields(item))
+            entry = files.tensor(name, parts)
             # One element stands for the tensor while the weights are looked for.
             level[last] = torch.empty((), dtype=entry.dtype, device="cpu").expand(entry.shape)
             if last in _OF_AN_AVERAGE and entry.shape == (2,):

@@ -62,7 +62,13 @@ def _read_file(path: Path, key: str | None) -> Checkpoint:
     if head.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path}: is a Git LFS pointer, not the weights; run `git lfs pull`")
     if head[8:9] == b"{":
-        return read_safetensors(path)
+        checkpoint = read_safetensors(path)
+        if path.name.startswith("shard-") and "DCP_SHARDING_INFO" in checkpoint.metadata:
+            raise CheckpointError(
+                f"{path}: holds one rank's slices of each tensor; save with enable_consolidation=True, or "
+                "join the shards with PyTorch's consolidate_safetensors_files"
+            )
+        return checkpoint
     if head.startswith(b"PK\x03\x04"):
         return read_torch_file(path, key)
     if head.startswith(b"\x80"):

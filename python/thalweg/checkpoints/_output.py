@@ -1,7 +1,6 @@
 """Where an average goes: one file, or a folder laid out like one of the inputs."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import os
@@ -14,11 +13,9 @@ from torch import Tensor
 
 from thalweg._whole_file import check_target, whole_file
 from thalweg.checkpoints import _folder
-from thalweg.checkpoints._checkpoint import Checkpoint
-from thalweg.checkpoints._combine import Column, combine_columns
+from thalweg.checkpoints._combine import Column, Section, combine_columns
 from thalweg.checkpoints._names import CHECKPOINT_SUFFIXES
 from thalweg.checkpoints._safetensors import Writer
-from thalweg.checkpoints._torch_file import RECORD_KEY
 from thalweg.checkpoints._torch_output import write_torch_file
 
 
@@ -62,19 +59,6 @@ def _stops(path: Path) -> Iterator[Path]:
         path = path.parent / path.readlink()
 
 
-@dataclasses.dataclass
-class Section:
-    """One set of weights in the output."""
-
-    template: Checkpoint
-    columns: list[Column]
-    aliases: dict[str, str]
-    """For each tied name that has no column, the one that has."""
-    metadata: dict[str, str]
-    settings: dict[str, Any]
-    """What must change in its configuration."""
-
-
 class Output:
     """A file, or with a `template` a folder like that one."""
 
@@ -110,10 +94,8 @@ class Output:
     ) -> None:
         """The output appears whole, or not at all."""
         if is_torch_file(self._path):
-            (one,) = sections
             with whole_file(self._path, force=force) as draft:
-                record = one.metadata[RECORD_KEY]
-                write_torch_file(draft, one.template, one.columns, one.aliases, record, sigma_rel, advance)
+                write_torch_file(draft, sections, sigma_rel, advance)
             return
         with self._open(sections, force=force) as writers:
             for section, own in zip(sections, writers, strict=True):

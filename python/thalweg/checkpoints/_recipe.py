@@ -1,5 +1,6 @@
 """Which checkpoints go into an average, in what order and with what coefficients."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -46,8 +47,9 @@ def make_recipe(
     last: int | None = None,
     keep_order: bool = False,
     key: str | None = None,
+    newest_last: bool = False,
 ) -> Recipe:
-    """See `average_checkpoints`."""
+    """See `average_checkpoints`. `newest_last` sorts a plain mean's inputs too, where their names allow."""
     if isinstance(inputs, str | os.PathLike):
         raise TypeError("inputs must be a list of paths; got one path")
     given = tuple(Path(path) for path in inputs)
@@ -75,6 +77,9 @@ def make_recipe(
     paths = [path for index, path in enumerate(paths) if index not in repeats]
     if in_order and not keep_order:
         paths = oldest_first(paths)
+    elif newest_last and weights is None and not keep_order and len(series_in(paths)) == 1:
+        with contextlib.suppress(ValueError):
+            paths = oldest_first(paths)
     if last is not None:
         if not 1 <= last <= len(paths):
             raise ValueError(f"last must be from 1 to {len(paths)}, the number of checkpoints; got {last}")
@@ -156,6 +161,19 @@ def series_in(paths: Iterable[Path]) -> dict[str, list[Path]]:
         stem = path.with_suffix("") if path.suffix in CHECKPOINT_SUFFIXES else path
         series.setdefault(re.sub(r"[0-9]+", "0", os.path.abspath(stem)), []).append(path)  # noqa: PTH100
     return series
+
+
+def runs_in(paths: Iterable[Path]) -> list[list[Path]]:
+    """Like `series_in`, but `seed-1/step-5` and `seed-2/step-9` are in two runs."""
+    runs: list[list[Path]] = []
+    for series in series_in(paths).values():
+        parts = {path: Path(os.path.abspath(path)).parts for path in series}  # noqa: PTH100
+        varying = [i for i, column in enumerate(zip(*parts.values(), strict=True)) if len(set(column)) > 1]
+        by_folder: dict[tuple[str, ...], list[Path]] = {}
+        for path in series:
+            by_folder.setdefault(parts[path][: max(varying, default=0)], []).append(path)
+        runs += by_folder.values() if len(by_folder) < len(series) else [series]
+    return runs
 
 
 def oldest_first(paths: list[Path]) -> list[Path]:

@@ -101,14 +101,21 @@ def read_state(state: object, label: str, key: str | None) -> Checkpoint:
             )
     assert isinstance(state, Mapping)
     left_out = tuple(_beside(state, key))
-    holder = dict(_tensor_dicts(state)).get(key.rpartition("/")[0] or _TOP, {})
+    levels = dict(_tensor_dicts(state))
+    siblings = tuple(
+        path
+        for path, level in levels.items()
+        if path != key and _could_be_weights(level, loose=path == _TOP)
+        if not (_is_average(level) or _TRAINING_STATE.search(path.lower()))
+    )
     return Checkpoint(
         label,
         entries,
         ignored=ignored,
         left_out=left_out,
         key=None if key == _TOP else key,
-        snapshot=_snapshot_of(holder),
+        siblings=siblings,
+        snapshot=_snapshot_of(levels.get(key.rpartition("/")[0] or _TOP, {})),
     )
 
 

@@ -17,7 +17,7 @@ import torch
 
 from thalweg.checkpoints._byte_range import bytes_of
 from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError
-from thalweg.checkpoints._combine import Column, each_piece
+from thalweg.checkpoints._combine import Column, Section, each_piece
 from thalweg.checkpoints._distributed import read_distributed
 from thalweg.checkpoints._names import names_in_model
 from thalweg.checkpoints._pickle_tree import Name, Stored, dump_tree, entries_of, load_tree
@@ -29,15 +29,11 @@ _STORAGE_NAMES = {dtype: name for name, dtype in STORAGES.items() if name != "Un
 
 
 def write_torch_file(
-    path: Path,
-    template: Checkpoint,
-    columns: Sequence[Column],
-    aliases: Mapping[str, str],
-    record: str,
-    sigma_rel: float | None,
-    advance: Callable[[float], None],
+    path: Path, sections: Sequence[Section], sigma_rel: float | None, advance: Callable[[float], None]
 ) -> None:
-    """`aliases` gives the column of each tied name that has none. With no archive, it is a state dict."""
+    """The sections' templates share an archive. With none, the file is a bare state dict."""
+    template, record = sections[0].template, sections[0].metadata[RECORD_KEY]
+    columns = [column for section in sections for column in section.columns]
     with contextlib.ExitStack() as stack:
         tree: Any = {}
         protocol, source = 2, None
@@ -53,11 +49,11 @@ def write_torch_file(
         ):
             taken = {str(reference[2]) for reference in dump_tree(tree, protocol)[1]}
             free = (key for number in range(len(taken) + len(columns)) if (key := str(number)) not in taken)
-            keys = {column.name: next(free) for column in columns}
-            tensors = {column.name: _tensor(column, keys[column.name]) for column in columns}
-            _put_in(
-                tree, template, tensors | {name: tensors[kept] for name, kept in aliases.items()}, sigma_rel
-            )
+            keys = {id(column): next(free) for column in columns}
+            for section in sections:
+                tensors = {column.name: _tensor(column, keys[id(column)]) for column in section.columns}
+                tensors |= {name: tensors[kept] for name, kept in section.aliases.items()}
+                _put_in(tree, section.template, tensors, sigma_rel)
             data, references = dump_tree(tree, protocol)
 
         out = stack.enter_context(zipfile.ZipFile(path, "w"))
@@ -66,7 +62,7 @@ def write_torch_file(
             out.writestr(zipfile.ZipInfo(f"archive/{name}"), contents)
         pieces = stack.enter_context(contextlib.closing(each_piece(columns, lambda *piece: piece[2].clone())))
         for column in columns:
-            with _record(out, keys[column.name]) as target:
+            with _record(out, keys[id(column)]) as target:
                 left = column.nbytes
                 while left:
                     written = target.write(bytes_of(next(pieces)))

@@ -9,7 +9,7 @@ import typer
 
 from thalweg._whole_file import check_target
 from thalweg.checkpoints import natural_order
-from thalweg.checkpoints._recipe import series_in
+from thalweg.checkpoints._recipe import runs_in
 from thalweg.plane._results import Surface, suffix_of
 from thalweg.plane._weights import short_labels
 
@@ -28,6 +28,9 @@ Script = Annotated[
     ),
 ]
 Pca = Annotated[bool, typer.Option("--pca", help="Use the first two principal components of the whole run.")]
+KeepOrder = Annotated[
+    bool, typer.Option("--keep-order", help="With --pca, all the checkpoints are the run, oldest first.")
+]
 BnBatches = Annotated[int | None, typer.Option(help="Use only this many batches for batch norm.")]
 RecomputeBn = Annotated[
     bool | None, typer.Option(help="By default, all batch norm that is not frozen.", show_default=False)
@@ -64,7 +67,7 @@ def split_off(paths: Sequence[Path], count: int) -> tuple[list[Path], list[Path]
 def split_run(paths: Sequence[Path], join: bool) -> tuple[list[Path], list[Path]]:
     """The first numbered series of three or more, and the rest. With no such series, all are the run."""
     paths = list(dict.fromkeys(paths))
-    run = next((series for series in series_in(paths).values() if join and len(series) >= 3), paths)
+    run = next((series for series in runs_in(paths) if join and len(series) >= 3), paths)
     return run, [path for path in paths if path not in run]
 
 

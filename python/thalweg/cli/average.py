@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from thalweg.checkpoints._average import AverageSummary, write_average
+from thalweg.checkpoints._output import is_torch_file
 from thalweg.checkpoints._recipe import Recipe, make_recipe
 from thalweg.cli._errors import printable
 
@@ -64,6 +65,7 @@ def average(
         last=last,
         keep_order=keep_order,
         key=key,
+        newest_last=is_torch_file(output),
     )
     _say(_describe_recipe(recipe, weighted=weights is not None), quiet=quiet)
     summary = write_average(
@@ -111,6 +113,8 @@ def _describe_recipe(recipe: Recipe, *, weighted: bool) -> list[str]:
 def _describe_summary(summary: AverageSummary) -> list[str]:
     count = len(summary.averaged)
     lines = [f"Wrote {summary.output}: {count:,} {'tensor' if count == 1 else 'tensors'} averaged."]
+    if summary.template is not None:
+        lines.append(f"All else in the file is copied from {summary.template}.")
     for label, names in (
         (f"Not averaged, but copied from {summary.inputs[-1]}", summary.copied),
         ("Widened, since the inputs' dtypes differ", summary.promoted),

@@ -22,6 +22,7 @@ def plane(
     script: arguments.Script,
     output: Annotated[list[Path], arguments.OUTPUT],
     pca: arguments.Pca = False,
+    keep_order: arguments.KeepOrder = False,
     around: Annotated[
         bool,
         typer.Option("--around", help="Use random, filter-normalised directions about the first checkpoint."),
@@ -45,7 +46,7 @@ def plane(
     if pca and around:
         raise ValueError("--pca and --around each choose the plane; give one of them")
     own, further = (
-        arguments.split_run(checkpoints, join)
+        arguments.split_run(checkpoints, join and not keep_order)
         if pca
         else arguments.split_off(checkpoints, 1 if around else 3)
     )
@@ -53,7 +54,7 @@ def plane(
         chosen = Plane.around(own[0], seed, exclude=exclude or (), key=key)
     else:
         chosen = (
-            Plane.fit(own, exclude=exclude or (), key=key)
+            Plane.fit(own, keep_order=keep_order, exclude=exclude or (), key=key)
             if pca
             else Plane(*own, exclude=exclude or (), key=key)
         )

@@ -17,6 +17,7 @@ from thalweg.plane._weights import open_each
 def project(
     checkpoints: arguments.Checkpoints,
     pca: arguments.Pca = False,
+    keep_order: arguments.KeepOrder = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
     output: Annotated[list[Path] | None, arguments.OUTPUT] = None,
     exclude: arguments.Exclude = None,
@@ -27,10 +28,14 @@ def project(
 ) -> None:
     """Print where checkpoints lie on a plane, and how far from it they are."""
     arguments.check_outputs(output or (), force)
-    own, further = arguments.split_run(checkpoints, join) if pca else arguments.split_off(checkpoints, 3)
+    own, further = (
+        arguments.split_run(checkpoints, join and not keep_order)
+        if pca
+        else arguments.split_off(checkpoints, 3)
+    )
     frame: Frame
     if pca:
-        frame = Plane.fit(own, exclude=exclude or (), key=key)._frame
+        frame = Plane.fit(own, keep_order=keep_order, exclude=exclude or (), key=key)._frame
     else:  # One pass then finds both the plane and the points.
         frame = Triangle(*open_each(own, None, key), exclude or (), key)
     surface, sources = lay_out(frame, *arguments.group(further, join), progress=True)

@@ -23,8 +23,6 @@ __all__ = ["attach"]
 # One level up, the Trainer would resume an adapter's folder as a second adapter.
 _MODEL = "average/model"
 
-_Trainer: Any = transformers.Trainer
-
 # A callback can neither wrap an evaluation nor see where a run resumes from, so these are overridden.
 _PRIVATE = (
     "_clip_grad_norm",
@@ -184,7 +182,7 @@ def _room_for(average: Average, folder: Path) -> dict[str, Any]:
     return state
 
 
-class _Attached(_Trainer):
+class _Attached(transformers.Trainer):
     """Goes before the trainer's own class."""
 
     _thalweg: _Run
@@ -208,11 +206,13 @@ class _Attached(_Trainer):
         super().log(logs, *args, **kwargs)
 
     def _clip_grad_norm(self, model: Any) -> Any:
-        return super()._clip_grad_norm(model) if ours(self.optimizer) is None else None
+        own: Any = super()
+        return own._clip_grad_norm(model) if ours(self.optimizer) is None else None
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         """The step has yet to measure it, so `log` fills it in."""
-        return super()._get_grad_norm(*args, **kwargs) if ours(self.optimizer) is None else math.nan
+        own: Any = super()
+        return own._get_grad_norm(*args, **kwargs) if ours(self.optimizer) is None else math.nan
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # The average goes first, so that it is there before older checkpoints are deleted.

@@ -1,5 +1,6 @@
 """The weights that fix a plane or a line, and which of their tensors make up the vector."""
 
+import dataclasses
 import fnmatch
 import functools
 from collections.abc import Iterable, Sequence
@@ -59,7 +60,20 @@ class Anchors:
         """The anchors and then the points, checked to be of one model."""
         for source in [*self._sources, *points]:
             source.check_unchanged()
-        return match_checkpoints([*self._checkpoints, *(point.checkpoint for point in points)], like=0)
+        return match_checkpoints([*self._checkpoints, *map(self._without_extras, points)], like=0)
+
+    def _without_extras(self, point: Source) -> Checkpoint:
+        """The anchors may lack a module's buffers and frozen parameters, as an adapter's checkpoint does."""
+        checkpoint, wanted = point.checkpoint, self._checkpoints[0].entries
+        if point.parameters is None:
+            return checkpoint
+        names = rename_like(checkpoint.entries, wanted)
+        kept = {
+            name: one
+            for name, one in checkpoint.entries.items()
+            if names[name] in wanted or name in point.trained
+        }
+        return dataclasses.replace(checkpoint, entries=kept)
 
     @functools.cached_property
     def states(self) -> list[dict[str, Tensor]]:

@@ -193,12 +193,14 @@ class Random(_Offsets):
         super().__init__(sources, labels, exclude, key)
         (centre,) = self._checkpoints
         self._directions = [{}, {}]
-        for name in (name for name in self.vector if len(centre.entries[name].shape) > 1):
+        moving = sources[0].trained or centre.entries
+        saved_as = {name: group[0] for group in centre.ties for name in group}
+        for name in (name for name in self.vector if name in moving and len(centre.entries[name].shape) > 1):
             weight = centre.read(name)
             if weight.isnan().any():
                 raise CheckpointError(f"{centre.label}: tensor {name!r} holds a NaN")
             if weight.isfinite().all() and weight.any():
-                text = f"{operator.index(seed)} {name}".encode(errors="backslashreplace")
+                text = f"{operator.index(seed)} {saved_as.get(name, name)}".encode(errors="backslashreplace")
                 generator = torch.Generator().manual_seed(zlib.crc32(text))
                 for direction in self._directions:
                     direction[name] = _filter_normalised(weight, generator)

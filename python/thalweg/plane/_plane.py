@@ -1,6 +1,5 @@
 """A plane in weight space, and the loss landscape over it."""
 
-import contextlib
 import itertools
 import math
 import operator
@@ -15,7 +14,8 @@ from torch import Tensor, nn
 
 from thalweg import _core
 from thalweg._landscape import Array, Marker, Position, names_in
-from thalweg.checkpoints._recipe import oldest_first, series_in
+from thalweg.checkpoints._recipe import oldest_first, runs_in
+from thalweg.checkpoints._repeats import find_repeats
 from thalweg.plane._frames import Frame, Principal, Random, Triangle
 from thalweg.plane._results import Surface
 from thalweg.plane._sweep import Measure, Options, Stop, sweep
@@ -73,6 +73,7 @@ class Plane:
         labels: Sequence[str] | None = None,
         exclude: Iterable[str] = (),
         key: str | None = None,
+        keep_order: bool = False,
         progress: bool = True,
     ) -> Self:
         """The PCA plane of a training run, with the run's path drawn on it. Files are streamed.
@@ -81,10 +82,11 @@ class Plane:
 
         Args:
             checkpoints: 3 to 1000 paths, state dicts or modules, oldest first. Paths that differ only in
-                their step numbers are sorted by those.
+                their step numbers are sorted by those, and a file that repeats another counts once.
             labels: Their names in pictures. By default, those of the files.
             exclude: Patterns of tensors that stay as they are in the last checkpoint.
             key: Where in a nested checkpoint the weights are.
+            keep_order: Take the checkpoints just as they are listed.
             progress: Show a bar on stderr, if that is a terminal.
 
         Example:
@@ -96,7 +98,7 @@ class Plane:
         check_is_list(checkpoints, "checkpoints")
         given, again = itertools.tee(checkpoints)
         sources, names = open_each(given, labels, key, "checkpoint ")
-        order = _by_step(list(again))
+        order = range(len(sources)) if keep_order else _by_step(list(again), key)
         sources, names = [sources[i] for i in order], [names[i] for i in order]
         return cls._on(Principal(sources, names, exclude, key, progress=progress))
 
@@ -107,7 +109,7 @@ class Plane:
         """The plane of two random, filter-normalised directions about one model (Li et al. 2018).
 
         The model is at (0, 0), and (1, 0) is one direction away. Each filter of a direction has the norm of
-        the model's. Biases and norm layers' weights do not move.
+        the model's. Biases, norm layers' weights and the frozen part of a module do not move.
 
         Args:
             weights: A module, a state dict or the path of a checkpoint.
@@ -195,14 +197,17 @@ class Plane:
         return surface
 
 
-def _by_step(given: list[Weights]) -> list[int]:
-    """The order of one numbered series, which a glob does not give. Anything else stays as it is."""
-    paths = [Path(each) for each in given if isinstance(each, str | os.PathLike)]
-    if len(paths) == len(given) and len(series_in(paths)) == 1:
-        with contextlib.suppress(ValueError):  # The numbers may be losses.
-            places = {path: place for place, path in enumerate(oldest_first(paths))}
-            return sorted(range(len(paths)), key=lambda index: places[paths[index]])
-    return list(range(len(given)))
+def _by_step(given: list[Weights], key: str | None) -> list[int]:
+    """Each numbered series in order, which a glob does not give, and no `last.pt` that repeats one."""
+    files = {i: Path(each) for i, each in enumerate(given) if isinstance(each, str | os.PathLike)}
+    repeats = find_repeats(list(files.values()), key)
+    repeated = {index for place, index in enumerate(files) if place in repeats}
+    index_of = {path: index for index, path in reversed(files.items()) if index not in repeated}
+    places = {index: (index, 0) for index in range(len(given)) if index not in repeated}
+    for run in runs_in(index_of):
+        first = min(map(index_of.__getitem__, run))
+        places |= {index_of[path]: (first, rank) for rank, path in enumerate(oldest_first(run))}
+    return sorted(places, key=places.__getitem__)
 
 
 def lay_out(

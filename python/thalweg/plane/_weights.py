@@ -21,6 +21,8 @@ class Source:
     checkpoint: Checkpoint
     parameters: frozenset[str] | None = None
     """Their names. Only a module tells them from its buffers."""
+    trained: frozenset[str] = frozenset()
+    """Those of a module's parameters that are not frozen."""
     files: Mapping[Path, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
     def check_unchanged(self) -> None:
@@ -41,7 +43,10 @@ def open_weights(weights: Weights, label: str, key: str | None, *, copy: bool = 
             parameters = frozenset(
                 name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)
             )
-            return Source(wrap_state_dict(read_all(wrap_state_dict(tensors, label, key)), label), parameters)
+            trained = frozenset(name for name in parameters if tensors[name].requires_grad)
+            return Source(
+                wrap_state_dict(read_all(wrap_state_dict(tensors, label, key)), label), parameters, trained
+            )
     if not isinstance(weights, Mapping):
         raise TypeError(f"{label} is a {type(weights).__name__}; it must be a module, a state dict or a path")
     checkpoint = wrap_state_dict(weights, label, key)

@@ -11,6 +11,7 @@ from thalweg.plot._bands import Bands, bands_of, number
 
 MAX_PANELS = 24
 MAX_LABELS = 16
+MAX_DOTS = 50  # On a longer path, their outlines would hide it.
 
 # Okabe and Ito's colours for colour-blind readers: those that stand out from viridis come first.
 _COLOURS = ("#d55e00", "#56b4e9", "#cc79a7", "#e69f00", "#0072b2", "#009e73")

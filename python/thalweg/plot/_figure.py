@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from thalweg._landscape import Marker, ProfileData
 from thalweg.plot import _bands, _labels
-from thalweg.plot._content import Chart, Content, Panel
+from thalweg.plot._content import MAX_DOTS, Chart, Content, Panel
 
 _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,  # A label such as $x$ is text.
@@ -144,7 +144,8 @@ def _draw_panel(axes: Axes, content: Content, panel: Panel) -> None:
     for series in content.series():
         if series.joined:
             x, y = np.array([(marker.x, marker.y) for marker in series.markers]).T
-            axes.plot(x, y, "o-", color=series.colour, linewidth=1.1, markersize=2.6, path_effects=outline)
+            style = "o-" if len(x) <= MAX_DOTS else "-"
+            axes.plot(x, y, style, color=series.colour, linewidth=1.1, markersize=2.6, path_effects=outline)
     for kind, look in _KEY.items():
         chosen = [m for m in surface.markers if m.trajectory is None and _kind(content, m) == kind]
         axes.plot(

@@ -9,7 +9,7 @@ import plotly.io
 from thalweg._landscape import Array, Marker, SurfaceData
 from thalweg.plot import _bands, _labels
 from thalweg.plot._bands import number
-from thalweg.plot._content import Chart, Content, Panel, printable
+from thalweg.plot._content import MAX_DOTS, Chart, Content, Panel, printable
 
 Plot = dict[str, Any]
 
@@ -118,6 +118,7 @@ def _panel(content: Content, panel: Panel) -> Plot:
     for series in content.series():
         if series.joined:
             dots = {"size": 7, "color": series.colour, "line": {"color": "white", "width": 1}}
+            dots |= {} if len(series.markers) <= MAX_DOTS else {"size": 2, "line": {"width": 0}}
             line = {"mode": "lines+markers", "line": {"color": series.colour}, "marker": dots}
             traces.append(_scatter(series.markers, panel) | line)
     lone = [marker for marker in surface.markers if marker.trajectory is None]
