@@ -239,6 +239,17 @@ def test_an_average_goes_on_from_another_tools(tool):
     assert ours.samples == 9
 
 
+def test_another_tools_statistics_last_until_training_goes_on():
+    model = network()
+    theirs, ours = AveragedModel(model), SWA(model)
+    theirs.update_parameters(model)
+    torch.optim.swa_utils.update_bn([torch.randn(8, 4) + 3], theirs)
+    ours.start_from(theirs)
+    assert_identical(ours.model_state_dict()["1.running_mean"], theirs.module[1].running_mean)
+    ours.update()
+    assert_identical(ours.model_state_dict()["1.running_mean"], model[1].running_mean)
+
+
 @pytest.mark.parametrize(
     ("weights", "samples", "message"),
     [

@@ -103,9 +103,64 @@ def test_a_second_fit_goes_on_from_the_live_weights_unless_others_were_loaded():
     fit(live, max_epochs=1)
     assert averaging.average.samples == 12
     assert_identical(averaging.state_dict()["live"]["layers.0.weight"], live.layers[0].weight.detach())
-    module.load_state_dict(Module().state_dict())
+    module.layers[2].reset_parameters()
+    fit(live := copy.deepcopy(module), max_epochs=1)
     fit(module, averaging, max_epochs=1)
     assert averaging.average.samples == 6
+    assert_identical(averaging.state_dict()["live"]["layers.2.weight"], live.layers[2].weight.detach())
+
+
+@pytest.mark.parametrize("buffers", [False, True])
+def test_a_buffer_that_validation_sets_is_kept(buffers):
+    class Calibrating(Module):
+        def on_validation_epoch_end(self):
+            self.threshold += 1
+
+    (module := Calibrating()).register_buffer("threshold", torch.zeros(()))
+    fit(
+        module,
+        Averaging(buffers=buffers, warmup=False),
+        ModelCheckpoint(".", "{epoch}"),
+        num_sanity_val_steps=0,
+    )
+    assert module.threshold == torch.load("epoch=1.ckpt")["state_dict"]["threshold"] == 2
+
+
+def test_pruning_is_made_permanent_on_the_average():
+    pruning = lightning.pytorch.callbacks.ModelPruning(
+        "l1_unstructured", amount=0.5, parameter_names=["weight"]
+    )
+    fit(module := Module(), pruning, Averaging(), max_epochs=1)
+    assert (module.layers[0].weight == 0).float().mean() > 0.4
+
+
+def test_a_finder_in_mid_run_leaves_no_trace():
+    class Finder(lightning.pytorch.callbacks.LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            before = copy.deepcopy(module.state_dict()), copy.deepcopy(averaging.average.state_dict())
+            self.lr_find(trainer, module)
+            assert_identical((module.state_dict(), averaging.average.state_dict()), before)
+
+    fit(Module(), Finder(num_training_steps=4, update_attr=False), averaging := Averaging())
+    assert averaging.average.samples > 6
+
+
+def test_every_optimizers_steps_are_sampled():
+    class InTurns(Module):
+        def training_step(self, batch):
+            self.manual_backward(self(batch))
+            self.optimizers()[self.current_epoch].step()
+
+        def configure_optimizers(self):
+            return [optim.SGD(self.layers[i].parameters()) for i in (2, 0)]
+
+    (module := InTurns()).automatic_optimization = False
+    fit(module, averaging := Averaging())
+    assert averaging.average.samples == 12
+    assert not torch.equal(module.layers[0].weight, Module().layers[0].weight)
 
 
 def test_clipping_is_done_in_our_step_and_logged(monkeypatch):
@@ -139,8 +194,11 @@ def test_an_error_in_validation_leaves_the_live_weights():
                 raise KeyError
 
     with pytest.raises(KeyError):
-        fit(module := Failing(), Averaging())
+        fit(module := Failing(), averaging := Averaging())
     assert_identical(module.state_dict(), module.live)
+    module.load_state_dict(Module().state_dict())
+    lightning.Trainer(accelerator="cpu", logger=False, callbacks=[averaging]).validate(module, BATCHES)
+    assert_identical(module.state_dict(), Module().state_dict())
 
 
 def test_a_checkpoint_with_no_average_is_refused_unless_asked_for():

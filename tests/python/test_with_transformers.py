@@ -147,6 +147,15 @@ def test_the_best_model_is_the_best_average(schedule_free):
     assert loss_of(loaded("final")) == pytest.approx(trainer.state.best_metric)
 
 
+def test_weights_that_are_loaded_after_training_are_not_covered_by_the_average():
+    attach(trainer := trainer_of(model := llama(), learning_rate=0.01), thalweg.EMA(model))
+    trainer.train()
+    model.load_state_dict(llama().state_dict())
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="changed since training ended"):
+            assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_of(llama()))
+
+
 def test_schedule_free_saves_its_average():
     trainer = trainer_of(
         model := llama(), optimizer := optim.AdamWScheduleFree(model.parameters()), eval_strategy="no"
@@ -178,8 +187,11 @@ def test_a_checkpoint_with_no_average_is_refused_unless_asked_for():
     assert resume() == 6
 
 
-def test_snapshots_of_two_averages_give_a_third():
-    trainer = trainer_of(model := llama(), max_steps=8, save_steps=1, eval_strategy="no", learning_rate=0.01)
+@pytest.mark.parametrize("adapter", [False, True], ids=["full", "peft"])
+def test_snapshots_of_two_averages_give_a_third(adapter):
+    trainer = trainer_of(
+        model := llama(adapter), max_steps=8, save_steps=1, eval_strategy="no", learning_rate=0.01
+    )
     attach(trainer, *(averages := [thalweg.EMA(model, sigma_rel=width) for width in (0.05, 0.2, 0.1)]))
     trainer.train()
     snapshots = [f"run/checkpoint-{step}/{name}" for step in range(1, 9) for name in ("average", "average-2")]

@@ -15,6 +15,7 @@ from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.loan import Loan, lent
 from thalweg._engine.step import Driver, Work
 from thalweg._engine.tensors import local, not_compiled
+from thalweg._roles import same_bits
 from thalweg._uninterrupted import Uninterrupted, uninterrupted
 from thalweg.averaging import _follow
 from thalweg.averaging._batch_norm import reporting_to
@@ -68,6 +69,7 @@ class Average:
         self._set_sigma_rel(sigma_rel)
         self._tracked = Tracked(self._model, params, self._sampling, buffers=buffers)
         self._statistics = Statistics()
+        self._statistics_expire = False  # Another tool's last only until training goes on.
         self._driver = Driver()
         self._loan: Loan | None = None
         self._has_stepped = self._is_checked = False
@@ -188,6 +190,7 @@ class Average:
             if id(one) in ids
         }
         if new:
+            self._statistics_expire = False
             self._statistics = Statistics(
                 self.samples, (old.buffers if old.samples == self.samples else {}) | new
             )
@@ -233,10 +236,20 @@ class Average:
             >>> swa.samples
             1
         """
-        found, samples = read_foreign(weights, samples, self._model, self._tracked.refresh())
+        tensors = self._tracked.refresh()
+        running = {name: one for name, one in saved_buffers(self._model).items() if ".running_" in f".{name}"}
+        found, samples = read_foreign(weights, samples, self._model, tensors | running)
+        statistics = {
+            name: value
+            for name in running.keys() - tensors.keys()
+            if not same_bits((value := found.pop(name)).to(running[name]), running[name])
+        }
         counts = counts_of(self._sampling.start + samples * self._sampling.every, samples)
-        state = dataclasses.replace(self._state({}), weights=found, counts=counts, statistics=Statistics())
+        state = dataclasses.replace(
+            self._state({}), weights=found, counts=counts, statistics=Statistics(samples, statistics)
+        )
         self._load(dataclasses.replace(state, frozen=None))
+        self._statistics_expire = True
 
     def state_dict(self) -> dict[str, Any]:
         """What is needed to resume. As with a module's, the tensors are the live ones and not copies."""
@@ -280,7 +293,7 @@ class Average:
         sampling.start, sampling.every, self._position = state.start, state.every, state.position
         self._set_sigma_rel(state.sigma_rel)
         buffers = {name: one.to("cpu", copy=True) for name, one in state.statistics.buffers.items()}
-        self._statistics = Statistics(state.statistics.samples, buffers)
+        self._statistics, self._statistics_expire = Statistics(state.statistics.samples, buffers), False
 
     def _check_not_applied(self, action: str) -> None:
         if self._is_applied:
@@ -304,6 +317,8 @@ class Average:
     def _plan(self, *, forced: bool) -> Accumulators:
         self._check_not_applied("take a sample" if forced else "step")
         self._tracked.for_step()
+        if self._statistics_expire:
+            self._statistics, self._statistics_expire = Statistics(), False
         if self._optimizer is not None and not forced:
             if not self._is_checked:
                 _follow.check_shared(self._tracked.tensors.values(), self._optimizer)

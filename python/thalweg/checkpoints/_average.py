@@ -291,7 +291,9 @@ class _Average:
         self.prefix = "" if part is None or (part.place == Path() and part.variant is None) else f"{part}:"
         check_settings(checkpoints, but_scale=True)
         checkpoints = [renamed_like(checkpoint, template) for checkpoint in checkpoints]
-        self.adapters = Adapters(checkpoints, recipe.coefficients, like, rank, has_config=in_folder)
+        # An EMA averages each of an adapter's factors, so one that is chosen afterwards must too.
+        factored = checkpoints if recipe.sigma_rel is None else [_keeping(one, ()) for one in checkpoints]
+        self.adapters = Adapters(factored, recipe.coefficients, like, rank, has_config=in_folder)
         factors = self.adapters.factors
         self.checkpoints = match_tensors(
             [_keeping(c, c.entries.keys() - factors.keys()) for c in checkpoints], like

@@ -119,6 +119,12 @@ def _post_hoc(given: tuple[Path, ...], sigma_rel: float, key: str | None) -> Rec
     if not found:
         raise CheckpointError(f"{given[-1]}: this average has no sample yet, and nor has any other input")
     snapshots = sorted(found)
+    for path, checkpoint in found.values():
+        if lacking := sorted(found[snapshots[-1]][1].entries.keys() - checkpoint.entries.keys()):
+            raise CheckpointError(
+                f"{path}: lacks {lacking[0]!r}, which may have been frozen then. "
+                "Give only the later snapshots, or make the EMAs with params=model.parameters()"
+            )
     coefficients, error = _core.post_hoc(snapshots, sigma_rel)
     if error > _POOR_FIT:
         warnings.warn(

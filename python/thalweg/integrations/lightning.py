@@ -15,6 +15,7 @@ from thalweg._engine.tensors import is_sharded, local
 from thalweg._roles import same_bits
 from thalweg.averaging import EMA, Average
 from thalweg.averaging._tracked import saved_buffers
+from thalweg.integrations._model import AsLeft, evaluating
 from thalweg.integrations._step import check_in_backward, clip_in_step, ours, steps_in_backward
 from thalweg.optim import AdamWScheduleFree
 from thalweg.optim._base import Optimizer
@@ -76,9 +77,9 @@ class FusedClipping(lightning.Callback):
     def on_exception(
         self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, exception: BaseException
     ) -> None:
-        self._stand_down(trainer, finished=False)
+        self._stand_down(trainer)
 
-    def _stand_down(self, trainer: lightning.Trainer, *, finished: bool = True) -> None:
+    def _stand_down(self, trainer: lightning.Trainer) -> None:
         if self._limit is not None:
             trainer.gradient_clip_val = self._limit
         self._limit = self._measuring = None
@@ -92,7 +93,7 @@ class Averaging(FusedClipping):
     average, and this callback's `average` attribute is the `EMA` or `SWA`.
 
     Args:
-        kind: `thalweg.EMA` or `thalweg.SWA`, or a function like them of the module and its first optimizer.
+        kind: `thalweg.EMA` or `thalweg.SWA`, or a function like them of the module and its optimizer.
         buffers: Also average floating-point buffers, such as batch norm's statistics.
         start_on_resume: Start afresh if the checkpoint to resume from has no average. By default that
             is an error.
@@ -117,7 +118,9 @@ class Averaging(FusedClipping):
         self._start_on_resume = start_on_resume
         self._saved: dict[str, Any] = {}
         """The state between fits, or from a checkpoint until training starts."""
-        self._is_fitting = False
+        self._is_fitting = self._samples_by_batch = False
+        self._left: AsLeft | None = None
+        self._sampled_step = 0
         self._validating = contextlib.ExitStack()
 
     def setup(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
@@ -126,18 +129,22 @@ class Averaging(FusedClipping):
                 f"Averaging cannot follow a {type(trainer.strategy).__name__}'s flattened weights: "
                 "use DDP, or FSDP2 through ModelParallelStrategy"
             )
-        if sum(isinstance(callback, FusedClipping) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+        others = [callback for callback in vars(trainer)["callbacks"] if callback is not self]
+        if any(isinstance(callback, FusedClipping) for callback in others):
             raise ValueError("a trainer takes one Averaging callback, which includes FusedClipping")
+        # So that what others do when training ends, such as pruning or an export, is done to the average.
+        vars(trainer)["callbacks"] = [self, *others]
         if self._is_fitting:  # The last fit was interrupted.
-            self._stand_down(trainer)
+            self._end(trainer, leave_average=self._left is not None and self._left.holds_for(pl_module))
 
     def on_load_checkpoint(
         self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         callbacks = checkpoint.get("callbacks", {})
-        self._saved = (
-            callbacks.get(self.state_key) or callbacks.get("KeepAverage") or {}
-        )  # Release 0.1.0's name.
+        # The second name is that of release 0.1.0's example.
+        self._saved = callbacks.get(self.state_key) or callbacks.get("KeepAverage") or {}
+        if self._is_fitting and self.average is not None and self._saved:  # A finder is undoing its trial.
+            _restore(self.average, self._saved)
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -145,41 +152,44 @@ class Averaging(FusedClipping):
             raise ValueError(
                 "AdamWScheduleFree keeps an average of its own: use FusedClipping, and call its eval()"
             )
-        saved, resumes = self._saved, trainer.ckpt_path is not None and trainer.global_step > 0
-        if resumes and not saved.get("average") and not self._start_on_resume:
+        resumes = trainer.ckpt_path is not None and trainer.global_step > 0
+        goes_on = resumes or (self._left is not None and self._left.holds_for(pl_module))
+        stored = self._saved.get("average") if goes_on else None
+        if resumes and not stored and not self._start_on_resume:
             raise ValueError(
                 f"{trainer.ckpt_path} holds no average to resume. "
                 "To start one now, pass start_on_resume=True to Averaging"
             )
         # A stored average goes on as it was, with or without buffers.
-        stored = saved["average"]["weights"] if resumes and saved.get("average") else None
         options = (
-            {} if stored is None else {"buffers": not saved_buffers(pl_module).keys().isdisjoint(stored)}
+            {"buffers": not saved_buffers(pl_module).keys().isdisjoint(stored["weights"])} if stored else {}
         )
-        average = self._make(pl_module, trainer.optimizers[0], **options)
-        tensors = average._tracked.refresh() | saved_buffers(pl_module)
-        if saved.get("average"):
-            weights, live = _cut(saved["average"]["weights"], tensors), _cut(saved.get("live", {}), tensors)
-            # Other weights may have been put in since, such as an average of files. They stay.
-            is_untouched = _holds(tensors, weights, live)
-            if resumes or is_untouched:
-                average.load_state_dict(saved["average"] | {"weights": weights})
-            for name, value in live.items() if is_untouched else ():
-                modules.assign(tensors[name], local(value))
-        self.average, self._saved, self._is_fitting = average, {}, True
+        self._samples_by_batch, self._sampled_step = len(trainer.optimizers) > 1, trainer.global_step
+        average = self._make(pl_module, None if self._samples_by_batch else trainer.optimizers[0], **options)
+        if stored:
+            _restore(average, self._saved)
+        self.average, self._saved, self._is_fitting, self._left = average, {}, True, None
         # With weights_only=True Lightning calls no callback, and such a file must hold the average too.
         connector: Any = trainer._checkpoint_connector
         connector.dump_checkpoint = functools.partial(self._dump, type(connector).dump_checkpoint, connector)
 
+    def on_train_batch_end(
+        self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, *_: Any, **__: Any
+    ) -> None:
+        super().on_train_batch_end(trainer, pl_module)
+        if self._samples_by_batch and self.average is not None and trainer.global_step != self._sampled_step:
+            self._sampled_step = trainer.global_step
+            self.average.update()
+
     def _dump(self, dump: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        with contextlib.ExitStack() as undo:
-            self._apply(undo)
+        with contextlib.nullcontext() if (average := self._ready()) is None else average.applied():
             return dump(*args, **kwargs)
 
-    def _apply(self, undo: contextlib.ExitStack) -> None:
+    def _ready(self) -> Average | None:
+        """The average, if it should now be swapped in."""
         average = self.average
-        if self._is_fitting and average is not None and average.samples and not average._is_applied:
-            undo.enter_context(average.applied())
+        is_ready = self._is_fitting and average is not None and average.samples and not average._is_applied
+        return average if is_ready else None
 
     def state_dict(self) -> dict[str, Any]:
         if not self._is_fitting or self.average is None:
@@ -191,24 +201,36 @@ class Averaging(FusedClipping):
         }
 
     def on_validation_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
-        self._apply(self._validating)
+        if (average := self._ready()) is not None:
+            self._validating.enter_context(evaluating(average))
 
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         self._validating.close()
 
-    def _stand_down(self, trainer: lightning.Trainer, *, finished: bool = True) -> None:
-        """After an error other ranks may be gone, so nothing is gathered and the module stays as it is."""
-        super()._stand_down(trainer)
+    def on_train_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+        self._end(trainer, leave_average=True)
+
+    def on_exception(
+        self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, exception: BaseException
+    ) -> None:
+        """Other ranks may be gone, so the fit is ended only when the callback is next set up."""
+        super().on_exception(trainer, pl_module, exception)
         self._validating.close()
-        if not finished:
-            return
+        if self._is_fitting:
+            self._left = AsLeft(pl_module)
+
+    def _end(self, trainer: lightning.Trainer, *, leave_average: bool) -> None:
         vars(trainer._checkpoint_connector).pop("dump_checkpoint", None)
-        if self._is_fitting and (average := self.average) is not None:
-            self._is_fitting = False
-            average.detach()
+        if not self._is_fitting:
+            return
+        average, self._is_fitting, self._saved, self._left = self.average, False, {}, None
+        assert average is not None
+        average.detach()
+        if leave_average:
             state = average.state_dict()
             live = _leave_in_model(average) if average.samples else {}
             self._saved = {"average": state | {"weights": _whole(state["weights"])}, "live": live}
+            self._left = AsLeft(average._model)
 
 
 def _leave_in_model(average: Average) -> dict[str, Tensor]:
@@ -231,12 +253,12 @@ def _cut(saved: dict[str, Tensor], tensors: dict[str, Tensor]) -> dict[str, Tens
     return {name: shards.cut_like(tensors.get(name, one), one) for name, one in saved.items()}
 
 
-def _holds(tensors: dict[str, Tensor], average: dict[str, Tensor], live: dict[str, Tensor]) -> bool:
-    """Whether the module holds the average or the live weights, going by where those differ."""
-    pairs = []
-    for name in average.keys() & live.keys() & tensors.keys():
+def _restore(average: Average, saved: dict[str, Any]) -> None:
+    """The live weights replace the average. Any others have been put in the checkpoint since, and stay."""
+    tensors = average._tracked.refresh() | saved_buffers(average._model)
+    weights, live = _cut(saved["average"]["weights"], tensors), _cut(saved.get("live", {}), tensors)
+    average.load_state_dict(saved["average"] | {"weights": weights})
+    for name, value in live.items():
         own = local(tensors[name]).detach()
-        one, other = (local(each[name]).to(own) for each in (average, live))
-        if not same_bits(one, other):
-            pairs.append(same_bits(own, one) or same_bits(own, other))
-    return (any(pairs) or not pairs) and live.keys() <= tensors.keys()
+        if name in average._statistics.buffers or same_bits(own, local(weights[name]).to(own)):
+            modules.assign(tensors[name], local(value))

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from thalweg._engine.tensors import is_sharded, is_under_fsdp1, working_dtype
 from thalweg.averaging import Average
 from thalweg.averaging._tracked import saved_buffers
+from thalweg.integrations._model import AsLeft, evaluating
 from thalweg.integrations._step import check_in_backward, clip_in_step, ours
 from thalweg.optim import AdamWScheduleFree
 
@@ -85,10 +86,11 @@ class _Run(transformers.TrainerCallback):
     def __init__(self, trainer: Any, averages: tuple[Average, ...], start_on_resume: bool) -> None:
         self._trainer, self._start_on_resume = trainer, start_on_resume
         self.averages = averages
-        self.saves_live_weights = False
+        self.saves_live_weights = self.holds_best = False
+        self._left: AsLeft | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = self._trainer
+        trainer, self._left, self.holds_best = self._trainer, None, False
         if self.averages and self.schedule_free() is not None:
             raise ValueError(
                 "AdamWScheduleFree keeps an average of its own: call attach(trainer) with no other"
@@ -107,6 +109,20 @@ class _Run(transformers.TrainerCallback):
         for average in self.averages:
             average._follow(trainer.optimizer)
 
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._left = AsLeft(self._trainer.model)
+
+    def _wants_average(self) -> bool:
+        if self.holds_best:
+            return False
+        if self._left is None or self._left.holds_for(self._trainer.model):
+            return True
+        warnings.warn(
+            "the model has changed since training ended, so it is used as it is, and not the average",
+            stacklevel=2,
+        )
+        return False
+
     def schedule_free(self) -> AdamWScheduleFree | None:
         optimizer = ours(self._trainer.optimizer)
         return optimizer if isinstance(optimizer, AdamWScheduleFree) else None
@@ -116,8 +132,8 @@ class _Run(transformers.TrainerCallback):
         """Inside, the model holds the average, once there is one."""
         with contextlib.ExitStack() as undo:
             for average in self.averages[:1]:
-                if average.samples and not average._is_applied:
-                    undo.enter_context(average.applied())
+                if average.samples and not average._is_applied and self._wants_average():
+                    undo.enter_context(evaluating(average))
             if (optimizer := self.schedule_free()) is not None and optimizer.param_groups[0]["train_mode"]:
                 undo.callback(optimizer.train)
                 optimizer.eval()
@@ -143,7 +159,9 @@ class _Run(transformers.TrainerCallback):
                 with _quietly():
                     load(state, checkpoint_id=folder, no_dist=not _is_sharded(average))
                 average.load_state_dict(state)
-            elif not self._start_on_resume:
+            elif self._start_on_resume:
+                average._sampling.counts.zero_()
+            else:
                 raise ValueError(
                     f"{folder} holds no average to resume. "
                     "To start one now, pass start_on_resume=True to attach()"
@@ -234,9 +252,10 @@ class _Attached(transformers.Trainer):
         assert best is not None
         if (optimizer := self._thalweg.schedule_free()) is not None:
             optimizer.eval()  # Weights that are loaded now become its average.
+        if Path(best, _MODEL).is_dir():
             self.state.best_model_checkpoint = str(Path(best, _MODEL))
         try:
             super()._load_best_model()
         finally:
             self.state.best_model_checkpoint = best
-        self._thalweg.load(best)
+        self._thalweg.holds_best = True
