@@ -18,8 +18,8 @@ from thalweg.backward._witness import Witness
 from thalweg.optim import _copies
 from thalweg.optim._base import Optimizer
 
-BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
-"""On the CPU a bucket is still in the cache when it is stepped. On a GPU it must outlast the host's work."""
+BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 32 << 20}
+"""A bucket's step must outlast the host's work for it, which on the CPU took a tenth of the step at 4 MiB."""
 
 _SECOND_BACKWARD = "with a second backward() before opt.step(), as in gradient accumulation"
 
@@ -36,7 +36,7 @@ def step_in_backward(
     Args:
         model: The model to train.
         optimizer: An optimizer from `thalweg.optim`, other than Prodigy or look-ahead NAG.
-        bucket_bytes: How many bytes of gradients to collect before each update. By default 4 MiB, or 32 MiB
+        bucket_bytes: How many bytes of gradients to collect before each update. By default 16 MiB, or 32 MiB
             on a GPU.
 
     Returns:
