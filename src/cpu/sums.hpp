@@ -63,6 +63,7 @@ THALWEG_INLINE void with_values(const Operand& operand, const Tile& tile, const 
 inline double sum_squares(const Operand& operand, const std::int64_t* geometry, Range elements) {
   LaneSums<1, 32> sum{};
   for_each_tile(geometry, elements, [&](const Tile& tile) {
+    prefetch_after(operand, tile);
     with_values(operand, tile, [&](const auto* values) {
       sum.add(tile.count, [=](int i) THALWEG_INLINE_LAMBDA {
         const double value = values[i];

@@ -195,4 +195,14 @@ void write(const Operand& operand, const Tile& tile, const T* values) {
   }
 }
 
+/// Asks for a flat operand's next tile.
+THALWEG_INLINE void prefetch_after(const Operand& operand, const Tile& tile) {
+  const std::int64_t bytes = size_of(operand.dtype);
+  const std::uintptr_t next =
+      reinterpret_cast<std::uintptr_t>(operand.data) + (tile.first + tile_size) * bytes;
+  for (std::int64_t line = 0; operand.geometry == Operand::flat && line < tile_size * bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(next + line));  // NOLINT(performance-no-int-to-ptr)
+  }
+}
+
 }  // namespace thalweg::cpu::THALWEG_ISA
