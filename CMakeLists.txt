@@ -4,6 +4,7 @@ project(thalweg VERSION 0.1.0 LANGUAGES CXX
 
 option(THALWEG_PYTHON "Build the Python extension" OFF)
 option(THALWEG_TESTS "Build the C++ tests" OFF)
+option(THALWEG_GOOGLETEST "With those, build the ones that need GoogleTest" ON)
 option(THALWEG_EXAMPLES "Build the C++ examples" OFF)
 option(THALWEG_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(THALWEG_FUZZ "Build the fuzzer of the state file reader (needs Clang)" OFF)
@@ -41,15 +42,16 @@ add_custom_command(OUTPUT embedded_headers.cpp DEPENDS cmake/embed.cmake ${thalw
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} "-DHEADERS=${thalweg_kernel_headers}"
           -DOUTPUT=embedded_headers.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
 
+file(GLOB thalweg_loops CONFIGURE_DEPENDS src/cpu/loops/*.cpp)
 # The loops are always optimised: without inlining, shared templates would be emitted with wide instructions.
 macro(thalweg_instruction_set name)
-  add_library(thalweg_${name} OBJECT src/cpu/loops.cpp)
+  add_library(thalweg_${name} OBJECT ${thalweg_loops})
   thalweg_internal(thalweg_${name})
   target_compile_definitions(thalweg_${name} PRIVATE THALWEG_ISA=${name} THALWEG_LOOPS=${name}_loops)
   target_compile_options(thalweg_${name} PRIVATE -O3 -U_GLIBCXX_ASSERTIONS ${ARGN})
   # A copy of each loop for each choice of a rule's options would be no faster, and takes long to compile.
   target_compile_options(thalweg_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-unswitch-loops>)
-  # Under AddressSanitizer, tracking the scope of every inlined temporary makes this file four times as slow to compile.
+  # Under AddressSanitizer, tracking the scope of every inlined temporary makes these files four times as slow to compile.
   target_compile_options(thalweg_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-sanitize-address-use-after-scope>)
   list(APPEND thalweg_objects $<TARGET_OBJECTS:thalweg_${name}>)
 endmacro()
@@ -60,10 +62,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   thalweg_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()
 
-file(GLOB thalweg_sources CONFIGURE_DEPENDS
-     src/cuda/*.cpp src/engine/*.cpp src/geometry/*.cpp src/plan/*.cpp src/standalone/*.cpp)
-add_library(thalweg STATIC ${thalweg_objects} ${thalweg_sources} src/cpu/backend.cpp src/cpu/dispatch.cpp
+add_library(thalweg STATIC ${thalweg_objects} src/cpu/backend.cpp src/cpu/dispatch.cpp
             ${PROJECT_BINARY_DIR}/embedded_headers.cpp)
+foreach(folder cuda engine geometry plan standalone)
+  file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.cpp)
+  target_sources(thalweg PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+# Most of a small file's time goes on the standard headers, so each folder is compiled as one file.
+set_target_properties(thalweg PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 add_library(thalweg::thalweg ALIAS thalweg)
 thalweg_internal(thalweg)
 target_compile_features(thalweg PUBLIC cxx_std_20)
@@ -82,7 +89,7 @@ if(THALWEG_TESTS OR THALWEG_EXAMPLES)
   enable_testing()
 endif()
 if(THALWEG_TESTS)
-  add_subdirectory(tests/stand_in)
+  add_subdirectory(tests/mock_driver)
   add_subdirectory(tests/cpp)
 endif()
 if(THALWEG_FUZZ)

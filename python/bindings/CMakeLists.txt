@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
                     module.cpp options.cpp plane.cpp reader.cpp slots.cpp stepper.cpp torch.cpp)
 thalweg_internal(_core)
+set_target_properties(_core nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_core PRIVATE thalweg)
 if(LINUX)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)  # Exports nothing of the engine.

@@ -1,11 +1,13 @@
 // The module thalweg._core. `_core.pyi` documents it.
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "cuda/memory.hpp"
 #include "plane.hpp"
 #include "slots.hpp"
 #include "stepper.hpp"
@@ -85,6 +87,12 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
       devices.append(nb::make_tuple(gpu.name, gpu.capability, gpu.problem));
     }
     return nb::make_tuple(info.nvrtc, info.driver, devices);
+  });
+
+  m.def("pinned_bytes", [](int device, std::size_t count) {
+    const auto drop = [](void* memory) noexcept { delete static_cast<cuda::Memory*>(memory); };
+    auto* memory = new cuda::Memory(cuda::allocate(device, count, cuda::Residence::pinned_host));
+    return nb::ndarray<nb::numpy, std::uint8_t>(memory->get(), {count}, nb::capsule(memory, drop));
   });
 
   m.def(

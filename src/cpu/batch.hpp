@@ -1,8 +1,7 @@
 #pragma once
 
 // Encodes 8-bit blocks a batch at a time. For one block, finding the extremes across a vector's lanes and
-// fitting a grid take a long chain of instructions. In a batch, each block has a lane of that work. Part of
-// loops.cpp.
+// fitting a grid take a long chain of instructions. In a batch, each block has a lane of that work.
 
 #include "cpu/lanes.hpp"
 #include "formats/blocks.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-// Moves `Lanes::width` elements at a time between a storage format and registers. Part of loops.cpp.
+// Moves `Lanes::width` elements at a time between a storage format and registers.
 //
 // A codec is made for one `Run`, and visits its elements in order: `load`, then `store`. A blocked state is
 // also told when each block opens, and writes only when a batch of them closes.
@@ -97,6 +97,12 @@ struct Run {
   int sample_count;
   std::array<Sample, max_averages> samples;
 };
+
+using Pass = void (*)(const Run&, const core::Constants&);
+
+/// The loop for a job with such weights. pass.hpp defines it, and each dtype has a file of its own in loops/.
+template <DType Weight>
+Pass pass_for(const core::Job& job);
 
 /// float32 or float64 weights, and their gradients.
 template <class T, bool Dealt>

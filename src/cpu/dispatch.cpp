@@ -8,7 +8,7 @@
 namespace thalweg {
 namespace cpu {
 
-// loops.cpp defines one of these each time it is compiled.
+// loops/table.cpp defines one of these each time it is compiled.
 extern const Loops baseline_loops, avx2_loops, avx512_loops;
 
 namespace {

@@ -2,7 +2,7 @@
 
 // Channels-last filters, whose memory is (tap, channel) where 8-bit blocks run (channel, tap). A vector's
 // worth of channels is transposed in registers, by perfect shuffles: interleaving the two halves of the taps
-// × n elements, log₂ n times over, turns the second order into the first. Part of loops.cpp.
+// × n elements, log₂ n times over, turns the second order into the first.
 
 #include "cpu/lanes.hpp"
 #include "kernels/job.hpp"

@@ -1,7 +1,7 @@
 #pragma once
 
 // The SIMD vectors of one instruction set, as formats/bits.hpp describes them. Operators come from the
-// compiler's vector extensions, and this is the only file with intrinsics. Part of loops.cpp.
+// compiler's vector extensions, and this is the only file with intrinsics.
 
 #if defined(__x86_64__)
 // GCC 12 warns of the undefined vectors in its own header.

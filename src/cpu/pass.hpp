@@ -1,15 +1,13 @@
 #pragma once
 
 // The step over one run: decode → rule → average → encode, all in registers. There is one loop for each form
-// of each rule in each storage. Part of loops.cpp.
+// of each rule in each storage.
 
 #include "cpu/codec.hpp"
 #include "kernels/forms.hpp"
 #include "kernels/stage.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
-
-using Pass = void (*)(const Run&, const core::Constants&);
 
 template <class T, bool Dealt>
 THALWEG_INLINE void add_samples(const Run& run, int count, std::int64_t at, const Values<T>& weights) {
@@ -90,6 +88,13 @@ void only_average(const Run& run, const core::Constants& constants) {
   }
 }
 
+template <DType Weight, bool Quantized, bool Dealt>
+using WeightsOf = std::conditional_t<
+    is_16_bit_float(Weight),
+    SplitWeights<std::conditional_t<Weight == DType::bfloat16, formats::Bf16, formats::Fp16>,
+                 std::conditional_t<Quantized, std::int8_t, std::int16_t>>,
+    PlainWeights<std::conditional_t<Weight == DType::float64, double, float>, Dealt>>;
+
 template <std::size_t Form, DType Weight, bool Quantized>
 constexpr Pass pass_of() {
   constexpr core::Form form = core::forms[Form];
@@ -97,38 +102,21 @@ constexpr Pass pass_of() {
   constexpr std::array states{state_format(form.states[0], storage), state_format(form.states[1], storage),
                               state_format(form.states[2], storage)};
   constexpr bool narrow = std::ranges::any_of(states, [](Format f) { return traits_of(f).stochastic; });
-  using Remainder = std::conditional_t<Quantized, std::int8_t, std::int16_t>;
-  using Half = std::conditional_t<Weight == DType::bfloat16, formats::Bf16, formats::Fp16>;
-  using Weights =
-      std::conditional_t<is_16_bit_float(Weight), SplitWeights<Half, Remainder>,
-                         PlainWeights<std::conditional_t<Weight == DType::float64, double, float>, narrow>>;
-  return &pass<std::variant_alternative_t<form.rule, Rule>, Weights, states[0], states[1], states[2]>;
+  return &pass<std::variant_alternative_t<form.rule, Rule>, WeightsOf<Weight, Quantized, narrow>, states[0],
+               states[1], states[2]>;
 }
 
-template <class Half>
-THALWEG_INLINE Pass only_average_of(Format remainder) {
-  return remainder == Format::remainder8 ? &only_average<SplitWeights<Half, std::int8_t>>
-                                         : &only_average<SplitWeights<Half, std::int16_t>>;
-}
-
-THALWEG_INLINE Pass pass_for(const core::Job& job) {
+template <DType Weight>
+Pass pass_for(const core::Job& job) {
   static constexpr auto table = []<std::size_t... I>(std::index_sequence<I...>) {
-    return std::array{pass_of<I / 8, static_cast<DType>(I / 2 % 4), I % 2 == 1>()...};
+    return std::array{pass_of<I / 2, Weight, I % 2 == 1>()...};
   }
-  (std::make_index_sequence<8 * core::form_count>());
+  (std::make_index_sequence<2 * core::form_count>());
   if (job.rule != core::Job::no_rule) {
-    return table[8 * job.form + 2 * static_cast<int>(job.weight.dtype) + static_cast<int>(job.quantized)];
+    return table[2 * job.form + static_cast<int>(job.quantized)];
   }
-  switch (job.weight.dtype) {
-    case DType::float64:
-      return &only_average<PlainWeights<double, false>>;
-    case DType::float32:
-      return &only_average<PlainWeights<float, false>>;
-    case DType::bfloat16:
-      return only_average_of<formats::Bf16>(job.remainder_format);
-    default:
-      return only_average_of<formats::Fp16>(job.remainder_format);
-  }
+  return job.remainder_format == Format::remainder8 ? &only_average<WeightsOf<Weight, true, false>>
+                                                    : &only_average<WeightsOf<Weight, false, false>>;
 }
 
 }  // namespace thalweg::cpu::THALWEG_ISA

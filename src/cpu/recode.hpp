@@ -1,6 +1,6 @@
 #pragma once
 
-// Copies state between formats, a block at a time. Part of loops.cpp.
+// Copies state between formats, a block at a time.
 
 #include "cpu/codec.hpp"
 #include "cpu/tile.hpp"

@@ -2,10 +2,11 @@
 
 // Cuts a chunk of a job into runs for its pass. Flat tensors are worked on where they lie. The pass sees a
 // copy of anything else: a strided tensor, a gradient of another dtype, or the last elements of a row, which
-// are padded with zeros to a whole vector. Part of loops.cpp.
+// are padded with zeros to a whole vector.
 
-#include "cpu/pass.hpp"
+#include "cpu/codec.hpp"
 #include "cpu/tile.hpp"
+#include "kernels/stage.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
 
@@ -180,7 +181,12 @@ inline void step(const core::Job& job, const core::Constants& constants, const c
     runner.add_sample(accumulator, share);
   });
   if (job.rule != core::Job::no_rule || runner.has_samples()) {
-    runner.run(pass_for(job), constants, blocks);
+    const DType weight = job.weight.dtype;
+    runner.run(weight == DType::float32    ? pass_for<DType::float32>(job)
+               : weight == DType::float64  ? pass_for<DType::float64>(job)
+               : weight == DType::bfloat16 ? pass_for<DType::bfloat16>(job)
+                                           : pass_for<DType::float16>(job),
+               constants, blocks);
   }
 }
 

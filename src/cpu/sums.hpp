@@ -1,6 +1,6 @@
 #pragma once
 
-// Sums of squares, linear combinations and Gram matrices, all in float64. Part of loops.cpp.
+// Sums of squares, linear combinations and Gram matrices, all in float64.
 
 #include "cpu/tile.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The sums before a step, a tile at a time. Part of loops.cpp.
+// The sums before a step, a tile at a time.
 
 #include "cpu/codec.hpp"
 #include "cpu/tile.hpp"

@@ -1,7 +1,7 @@
 #pragma once
 
 // Tiles: short stretches of an operand with any strides and dtype, copied to where they lie one after another
-// in the first-level cache. Part of loops.cpp.
+// in the first-level cache.
 
 #include "cpu/filters.hpp"
 #include "cpu/loops.hpp"

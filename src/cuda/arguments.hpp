@@ -35,6 +35,17 @@ struct Variant {
   bool operator==(const Variant&) const = default;
 };
 
+/// All that is fixed when a phase of Adafactor's or Prodigy's sums is compiled.
+struct PhaseVariant {
+  core::Phase phase;
+  Variant tensors;             ///< How it reads them.
+  bool tiled = false;          ///< In `lines`, a thread block takes a strip of a band, not a thread a line.
+  bool reads_weights = false;  ///< In `updates`.
+  bool sliced = false;         ///< In `distances`, only some elements are sampled.
+
+  bool operator==(const PhaseVariant&) const = default;
+};
+
 /// Some jobs, and which of them each thread block works on.
 struct JobList {
   const core::Job* jobs;
@@ -96,6 +107,7 @@ struct AdvanceArguments {
 
 struct SurveyArguments {
   JobList list;
+  const Layout* layouts;  ///< One for each job.
   const core::Survey* surveys;
   OptionsTable options;
   const std::int64_t* geometry;
@@ -103,16 +115,14 @@ struct SurveyArguments {
   double* partials;              ///< A pair for each chunk.
 };
 
-/// In the phase `lines`, a warp sums each row of at least this length, and otherwise a thread does.
-inline constexpr int long_row = 32;
 /// In the phase `factors`, a thread block takes each matrix with this many lines, and otherwise a thread
 /// does.
 inline constexpr int many_lines = 64;
 
-/// The first chunks of the phase `lines`. In the rest, each thread sums one band of one column.
+/// Where `lines` is not tiled, each thread of this many chunks sums one row. In the rest, each sums one band
+/// of one column.
 THALWEG_INLINE std::int64_t row_chunks(const core::Survey& survey) {
-  const int rows = survey.columns.count >= long_row ? threads_per_block / warp_size : threads_per_block;
-  return survey.is_vector ? 0 : core::divide_up(survey.matrices.count * survey.rows.count, rows);
+  return survey.is_vector ? 0 : core::divide_up(survey.matrices.count * survey.rows.count, threads_per_block);
 }
 
 struct PairsArguments {

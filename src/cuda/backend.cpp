@@ -2,6 +2,8 @@
 
 #include "plan/backend.hpp"
 
+#include <utility>
+
 #include "cuda/table.hpp"
 #include "cuda/variant.hpp"
 
@@ -20,19 +22,19 @@ Options options_of(const Group& group) {
   return options;
 }
 
-std::int64_t chunks_in(core::Phase phase, const Job& job, const core::Survey& survey) {
-  switch (phase) {
+std::int64_t chunks_in(const PhaseVariant& variant, const Job& job, const core::Survey& survey) {
+  const std::int64_t bands = survey.matrices.count * survey.band_count();
+  switch (variant.phase) {
     case core::Phase::lines:
-      return row_chunks(survey) +
-             divide_up(survey.matrices.count * survey.band_count() * survey.columns.count, threads_per_block);
+      return variant.tiled ? bands * survey.strip_count
+                           : row_chunks(survey) + divide_up(bands * survey.columns.count, threads_per_block);
     case core::Phase::gather:
       return divide_up(survey.lines_to_gather(), threads_per_block);
     case core::Phase::factors:
       return divide_up(survey.matrices.whole,
                        survey.rows.whole + survey.columns.whole >= many_lines ? 1 : threads_per_block);
     default:  // An empty shard has totals too.
-      return std::max<std::int64_t>(
-          divide_up(size_of(job), chunk_elements * std::max<std::int64_t>(survey.slice, 1)), 1);
+      return std::max<std::int64_t>(divide_up(block_count(job), chunk_blocks), 1);
   }
 }
 
@@ -58,14 +60,11 @@ class CudaBackend final : public core::Backend {
     jobs_ = batch.jobs;
     load_options(groups);
     layouts_.clear();
-    kernels_.clear();
+    variants_.clear();
     for (Job& job : jobs_) {
       const auto accumulators =
           std::span(batch.accumulators).subspan(job.first_accumulator, job.accumulators);
-      kernels_.push_back(size_of(job) > 0
-                             ? launcher_.expect(choose_variant(job, accumulators, batch.geometry.data(),
-                                                               batch.surveys.data()))
-                             : no_kernel);
+      variants_.push_back(choose_variant(job, accumulators, batch.geometry.data(), batch.surveys.data()));
       layouts_.push_back(layout_of(job, batch.geometry.data()));
     }
     launches_.clear();
@@ -74,7 +73,7 @@ class CudaBackend final : public core::Backend {
     norm_ = list(0, 0, jobs_.size(), [&](std::size_t j) {
       return jobs_[j].norm_part >= 0 ? divide_up(size_of(jobs_[j]), chunk_elements) : 0;
     });
-    plan_phases(batch.surveys);
+    plan_phases(batch.surveys, groups);
     std::size_t first = 0;
     for (const std::size_t end : batch.wave_ends) {
       plan_wave(first, end);
@@ -114,16 +113,15 @@ class CudaBackend final : public core::Backend {
   }
 
   void survey(core::Phase phase, const core::Verdict* verdict) override {
-    const Launch& launch = phases_[static_cast<std::size_t>(phase)];
-    if (launch.first == launch.end) {
-      return;
-    }
-    const SurveyArguments arguments{on_device(launch), table_[sections_.surveys],
-                                    options_from(0),   table_[sections_.geometry],
-                                    verdict,           device_pairs_};
-    launcher_.launch(launch.kernel, chunks_of(launch), arguments);
-    if (phase >= core::Phase::updates) {
-      launcher_.launch(Common::totals, static_cast<std::int64_t>(launch.end - launch.first), arguments);
+    for (const Launch& launch : phases_[static_cast<std::size_t>(phase)]) {
+      const SurveyArguments arguments{
+          on_device(launch), table_[sections_.layouts],  table_[sections_.surveys],
+          options_from(0),   table_[sections_.geometry], verdict,
+          device_pairs_};
+      launcher_.launch(launch.kernel, chunks_of(launch), arguments);
+      if (phase >= core::Phase::updates) {
+        launcher_.launch(Common::totals, static_cast<std::int64_t>(launch.end - launch.first), arguments);
+      }
     }
   }
 
@@ -229,20 +227,45 @@ class CudaBackend final : public core::Backend {
     return {table_[sections_.options] + job * options_stride_, static_cast<std::int64_t>(options_stride_)};
   }
 
-  void plan_phases(std::span<const core::Survey> surveys) {
-    phases_ = {};
-    for (std::size_t p = 0; p < phases_.size() && !surveys.empty(); ++p) {
-      const auto phase = static_cast<core::Phase>(p);
-      Launch& launch = phases_[p] = list(no_kernel, 0, jobs_.size(), [&](std::size_t j) {
-        return takes(jobs_[j], phase) ? chunks_in(phase, jobs_[j], surveys[jobs_[j].survey]) : 0;
-      });
-      if (launch.first != launch.end) {
-        launch.kernel = launcher_.expect(phase);
-        launcher_.expect(Common::sum_pairs);
-        launcher_.expect(Common::totals);
-        device_pairs_ =
-            pairs_.reserve<double>(launcher_, phase >= core::Phase::updates ? 2 * chunks_of(launch) : 0);
+  /// Adds a launch for each kernel that some of a range of jobs need. `need` gives a job's recipe and chunks.
+  template <class NeedOf>
+  void add_launches(std::vector<Launch>& launches, std::size_t first, std::size_t end, const NeedOf& need) {
+    needs_.resize(jobs_.size());
+    for (std::size_t j = first; j < end; ++j) {
+      const auto [recipe, chunks] = need(j);
+      needs_[j] = {chunks > 0 ? launcher_.expect(recipe) : no_kernel, chunks};
+    }
+    for (std::size_t j = first; j < end; ++j) {
+      if (const std::size_t kernel = needs_[j].kernel; kernel != no_kernel) {
+        launches.push_back(list(kernel, j, end, [&](std::size_t other) {
+          return needs_[other].kernel == kernel ? std::exchange(needs_[other], {no_kernel, 0}).chunks : 0;
+        }));
       }
+    }
+  }
+
+  void plan_phases(std::span<const core::Survey> surveys, std::span<const Group> groups) {
+    for (std::size_t p = 0; p < phases_.size(); ++p) {
+      const auto phase = static_cast<core::Phase>(p);
+      phases_[p].clear();
+      add_launches(phases_[p], 0, surveys.empty() ? 0 : jobs_.size(), [&](std::size_t j) {
+        const Job& job = jobs_[j];
+        if (!takes(job, phase)) {
+          return std::pair<PhaseVariant, std::int64_t>();
+        }
+        const core::Survey& survey = surveys[job.survey];
+        const PhaseVariant variant =
+            choose_phase_variant(phase, variants_[j], job, survey, groups[job.group].rule);
+        return std::pair(variant, chunks_in(variant, job, survey));
+      });
+      for (const Launch& launch :
+           std::span(phases_[p]).first(phase >= core::Phase::updates ? phases_[p].size() : 0)) {
+        launcher_.expect(Common::totals);
+        device_pairs_ = pairs_.reserve<double>(launcher_, 2 * chunks_of(launch));
+      }
+    }
+    if (!phases_.back().empty()) {
+      launcher_.expect(Common::sum_pairs);
     }
   }
 
@@ -259,13 +282,9 @@ class CudaBackend final : public core::Backend {
         }
       }
     }
-    for (std::size_t j = first; j < end; ++j) {
-      if (const std::size_t kernel = kernels_[j]; kernel != no_kernel && is_new(kernel)) {
-        launches_.push_back(list(kernel, j, end, [&](std::size_t other) {
-          return kernels_[other] == kernel ? divide_up(block_count(jobs_[other]), chunk_blocks) : 0;
-        }));
-      }
-    }
+    add_launches(launches_, first, end, [&](std::size_t j) {
+      return std::pair(variants_[j], divide_up(block_count(jobs_[j]), chunk_blocks));
+    });
   }
 
   [[nodiscard]] std::int64_t chunks_of(const Launch& launch) const {
@@ -298,12 +317,17 @@ class CudaBackend final : public core::Backend {
   std::vector<Job> jobs_;
   std::vector<std::int64_t> options_;  ///< An `OptionsTable`.
   std::size_t options_stride_ = 0;
-  std::vector<Layout> layouts_;       ///< For each job.
-  std::vector<std::size_t> kernels_;  ///< Likewise.
+  std::vector<Layout> layouts_;    ///< For each job.
+  std::vector<Variant> variants_;  ///< Likewise.
+  struct Need {
+    std::size_t kernel;
+    std::int64_t chunks;
+  };
+  std::vector<Need> needs_;  ///< Likewise, while `add_launches` runs.
   std::vector<std::int64_t> members_;
   std::vector<std::int64_t> starts_;  ///< Each member's first chunk, and then the end of the last.
   Launch norm_;
-  std::array<Launch, static_cast<std::size_t>(core::Phase::distances) + 1> phases_;
+  std::array<std::vector<Launch>, static_cast<std::size_t>(core::Phase::distances) + 1> phases_;
   std::vector<Launch> launches_;
   struct Sections {
     Table::Section<Job> jobs;

@@ -42,6 +42,8 @@ struct Driver {
   int (*allocate_host)(void** memory, std::size_t bytes, unsigned flags) = Symbol(library, "cuMemHostAlloc");
   int (*free_host)(void* memory) = Symbol(library, "cuMemFreeHost");
   int (*copy)(void* to, const void* from, std::size_t bytes, void* stream) = Symbol(library, "cuMemcpyAsync");
+  int (*copy_between)(void* to, void* to_context, const void* from, void* from_context, std::size_t bytes,
+                      void* stream) = Symbol(library, "cuMemcpyPeerAsync");
   int (*synchronize)(void* stream) = Symbol(library, "cuStreamSynchronize");
   int (*create_event)(void** event, unsigned flags) = Symbol(library, "cuEventCreate");
   int (*record_event)(void* event, void* stream) = Symbol(library, "cuEventRecord");

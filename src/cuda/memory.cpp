@@ -64,16 +64,21 @@ void copy(void* to, Device to_device, const void* from, Device from_device, std:
   const Driver& api = driver();
   const Queue source((from_device.is_cuda() ? from_device : to_device).index, execution);
   const Queue target((to_device.is_cuda() ? to_device : from_device).index, execution);
+  const Gpu& gpu = Gpu::of(source.device);
+  const Gpu::Current current(gpu);
   if (source.device != target.device) {
     order(target, source);  // The target's stream may still be reading the old value.
+    // With no peer access, a plain copy cannot reach memory that is mapped to one GPU, as PyTorch's is under
+    // expandable_segments.
+    api.check(
+        api.copy_between(to, Gpu::of(target.device).context(), from, gpu.context(), bytes, source.stream),
+        "copying between GPUs");
+    order(source, target);
+    return;
   }
-  const Gpu::Current current(Gpu::of(source.device));
   api.check(api.copy(to, from, bytes, source.stream), "copying");
   if (!to_device.is_cuda()) {
     api.check(api.synchronize(source.stream), "waiting for a copy");
-  }
-  if (source.device != target.device) {
-    order(source, target);
   }
 }
 

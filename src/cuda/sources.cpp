@@ -56,15 +56,6 @@ Source source(Prologue prologue) {
   return made;
 }
 
-Source source(core::Phase phase) {
-  constexpr std::array names{"lines", "gather", "factors", "updates", "distances"};
-  const char* name = names.at(static_cast<std::size_t>(phase));
-  Source made = kernel<SurveyArguments>(message("survey_", name), "survey",
-                                        message("survey<core::Phase::", name, ">"), "SurveyArguments");
-  made.flushes = true;
-  return made;
-}
-
 Source source(Advance advance) {
   return kernel<AdvanceArguments>(message("advance_", advance.rule), "prologue",
                                   message("advance<", advance.rule, ">"), "AdvanceArguments");
@@ -81,11 +72,9 @@ Source source(Conversion conversion) {
   return made;
 }
 
-/// What a profiler shows.
-std::string name_of(const Variant& variant) {
-  std::string name = "average";
-  core::with_rule(variant.rule, [&]<class R>() { name = message("step_", R::name); });
-  name += message("_", thalweg::name_of(variant.weight));
+/// The end of the name that a profiler shows.
+std::string suffix_of(const Variant& variant) {
+  std::string name = message("_", thalweg::name_of(variant.weight));
   if (variant.grad != variant.weight) {
     name += message("_grad_", thalweg::name_of(variant.grad));
   }
@@ -99,16 +88,48 @@ std::string name_of(const Variant& variant) {
                                        : "");
 }
 
-Source source(const Variant& variant) {
+/// As a C++ expression.
+std::string text_of(const Variant& variant) {
   const auto format = [](Format f) { return message("Format::", traits_of(f).name); };
-  const std::string function = message(
-      "pass<Variant{", variant.rule, ", DType::", thalweg::name_of(variant.weight),
-      ", DType::", thalweg::name_of(variant.grad), ", ", format(variant.remainder), ", {",
-      format(variant.states[0]), ", ", format(variant.states[1]), ", ", format(variant.states[2]), "}, ",
-      variant.averages, ", ", int{variant.width}, ", ", int{variant.packet}, ", ", int{variant.taps}, ", ",
-      int{variant.turned}, ", ", variant.strided, ", ", variant.by_row, "}>");
-  const bool light = variant.weight != DType::float64 && variant.packet > 1;
-  Source made = kernel<PassArguments>(name_of(variant), "pass", function, "PassArguments", light ? 4 : 2);
+  return message("Variant{", variant.rule, ", DType::", thalweg::name_of(variant.weight),
+                 ", DType::", thalweg::name_of(variant.grad), ", ", format(variant.remainder), ", {",
+                 format(variant.states[0]), ", ", format(variant.states[1]), ", ", format(variant.states[2]),
+                 "}, ", variant.averages, ", ", int{variant.width}, ", ", int{variant.packet}, ", ",
+                 int{variant.taps}, ", ", int{variant.turned}, ", ", variant.strided, ", ", variant.by_row,
+                 "}");
+}
+
+int resident_blocks(const Variant& variant) {
+  return variant.weight != DType::float64 && variant.packet > 1 ? 4 : 2;
+}
+
+Source source(const Variant& variant) {
+  std::string name = "average";
+  core::with_rule(variant.rule, [&]<class R>() { name = message("step_", R::name); });
+  Source made =
+      kernel<PassArguments>(name + suffix_of(variant), "pass", message("pass<", text_of(variant), ">"),
+                            "PassArguments", resident_blocks(variant));
+  made.flushes = true;
+  return made;
+}
+
+Source source(const PhaseVariant& variant) {
+  constexpr std::array names{"lines", "gather", "factors", "updates", "distances"};
+  const char* phase = names.at(static_cast<std::size_t>(variant.phase));
+  const bool reads_tensors = variant.tiled || variant.phase >= core::Phase::updates;
+  const std::string name = message(
+      "survey_", phase,
+      reads_tensors ? suffix_of(variant.tensors) : message("_", thalweg::name_of(variant.tensors.grad)),
+      variant.tiled ? "_tiled" : "", variant.reads_weights ? "_with_weights" : "",
+      variant.sliced ? "_sliced" : "");
+  const std::string function =
+      message("survey<PhaseVariant{core::Phase::", phase, ", ", text_of(variant.tensors), ", ", variant.tiled,
+              ", ", variant.reads_weights, ", ", variant.sliced, "}>");
+  // With fewer registers, a tile's second row is loaded only after the first is summed. One of 16 bits is too
+  // little.
+  const bool needs_registers = variant.tiled && is_16_bit_float(variant.tensors.grad);
+  const int resident = std::min(resident_blocks(variant.tensors), needs_registers ? 3 : 4);
+  Source made = kernel<SurveyArguments>(name, "survey", function, "SurveyArguments", resident);
   made.flushes = true;
   return made;
 }

@@ -43,7 +43,7 @@ struct Conversion {
 };
 
 /// Any kernel.
-using Recipe = std::variant<Common, Prologue, Variant, core::Phase, Advance, Conversion>;
+using Recipe = std::variant<Common, Prologue, Variant, PhaseVariant, Advance, Conversion>;
 
 [[nodiscard]] Source source_of(const Recipe& recipe);
 

@@ -52,6 +52,20 @@ bool take_by_row(core::Job& job, std::span<const core::Accumulator> accumulators
   return true;
 }
 
+/// The most elements, up to 16 bytes of the gradient, that one access can take from each of these tensors.
+std::uint8_t packet_for(const Operand& grad, std::int64_t row_length, std::initializer_list<Operand> others) {
+  for (const int packet : {std::max(16 / size_of(grad.dtype), 4), 4}) {
+    const auto is_aligned = [&](const Operand& operand) {
+      return reinterpret_cast<std::uintptr_t>(operand.data) % std::min(packet * size_of(operand.dtype), 16) ==
+             0;
+    };
+    if (row_length % packet == 0 && is_aligned(grad) && std::ranges::all_of(others, is_aligned)) {
+      return static_cast<std::uint8_t>(packet);
+    }
+  }
+  return 1;
+}
+
 }  // namespace
 
 Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumulators,
@@ -110,6 +124,53 @@ Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumu
     variant.width = 16;
   }
   return variant;
+}
+
+PhaseVariant choose_phase_variant(core::Phase phase, const Variant& pass, const core::Job& job,
+                                  const core::Survey& survey, const Rule& rule) {
+  const DType working = working_dtype(pass.weight);
+  PhaseVariant chosen{phase, {.weight = working, .grad = working}};
+  Variant& tensors = chosen.tensors;
+  if (phase == core::Phase::gather || phase == core::Phase::factors) {
+    return chosen;
+  }
+  tensors.grad = pass.grad;
+  if (phase == core::Phase::lines) {
+    chosen.tiled = !survey.is_vector && survey.columns.count >= block_size / 2;
+    tensors.strided = chosen.tiled && job.grad.geometry != Operand::flat;
+    tensors.packet = chosen.tiled && !tensors.strided ? packet_for(job.grad, survey.columns.count, {}) : 1;
+    return chosen;
+  }
+
+  chosen.reads_weights = !job.factored || std::get<Adafactor>(rule).scale_parameter;
+  chosen.sliced = survey.slice > 1;
+  if (chosen.reads_weights) {
+    tensors.weight = pass.weight;
+    tensors.remainder = pass.remainder;
+  }
+  if (job.factored) {
+    tensors.states = {pass.states[0], pass.states[1]};
+  }
+  tensors.taps = pass.taps;
+  tensors.turned = pass.turned & ((1U << Variant::average_part) - 1);
+  tensors.strided = pass.strided;
+  tensors.by_row = pass.by_row;
+  // Adafactor's row factors, or Prodigy's summaries. A row's own factor is read alone.
+  const auto summary = [&](std::size_t s) {
+    return !job.factored           ? Operand{survey.summaries[s], Operand::flat, working}
+           : s == 0 && pass.by_row ? Operand{}
+                                   : job.state[s];
+  };
+  if (!pass.strided) {
+    tensors.packet =
+        packet_for(job.grad, job.blocks.row_length, {job.weight, job.remainder, summary(0), summary(1)});
+  }
+  // A run is as wide as the registers allow, since its loads are all that a thread has in flight.
+  const bool light =
+      tensors.packet > 1 && pass.taps == 0 && working == DType::float32 && pass.grad != DType::float64;
+  tensors.width = !light ? 4 : job.factored ? 16 : 8;
+  tensors.packet = std::min(tensors.packet, tensors.width);
+  return chosen;
 }
 
 Layout layout_of(const core::Job& job, const std::int64_t* geometry) {

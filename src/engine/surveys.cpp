@@ -48,7 +48,7 @@ class Cutter {
   std::size_t used_ = 0;
 };
 
-/// All the totals, then all the lines, then all the bands. Returns the doubles that they take.
+/// All the totals, then all the lines, then all the bands and strips. Returns the doubles that they take.
 std::size_t lay_out(core::Batch& batch, std::span<const std::size_t> surveyed, double* memory) {
   Cutter cutter(memory);
   const auto for_each = [&](const auto& visit) {
@@ -69,6 +69,9 @@ std::size_t lay_out(core::Batch& batch, std::span<const std::size_t> surveyed, d
   for_each([&](Job& job, Survey& survey, DType dtype) {
     if (job.factored && survey.band_count() > 1) {
       survey.bands = cutter.take(survey.matrices.count * survey.band_count() * survey.columns.count, dtype);
+    }
+    if (job.factored && survey.strip_count > 1) {
+      survey.strips = cutter.take(survey.matrices.count * survey.strip_count * survey.rows.count, dtype);
     }
     if (job.factored && memory != nullptr) {
       job.given = survey.totals;

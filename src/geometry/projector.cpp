@@ -8,20 +8,21 @@
 #include "thalweg/basis.hpp"
 
 namespace thalweg {
-namespace {
 
 /// For d = w − w₁: ⟨d, w₂ − w₁⟩, ⟨d, w₃ − w₁⟩ and ⟨d, d⟩.
-struct Products {
+struct AnchorProducts {
   double second = 0;
   double third = 0;
   double own = 0;
 
-  void operator+=(const Products& other) {
+  void operator+=(const AnchorProducts& other) {
     second += other.second;
     third += other.third;
     own += other.own;
   }
 };
+
+namespace {
 
 constexpr std::size_t max_points = Engine::max_gram_points;
 
@@ -50,7 +51,7 @@ double rounding_of(DType dtype) {
 double square(double value) { return value * value; }
 
 /// The squared sides of the anchors' triangle, shortest first.
-std::array<double, 3> sides_of(const Products& w2, const Products& w3) {
+std::array<double, 3> sides_of(const AnchorProducts& w2, const AnchorProducts& w3) {
   std::array sides{w2.own, w3.own, std::max(0.0, w2.own + w3.own - 2 * w2.third)};
   std::ranges::sort(sides);
   return sides;
@@ -66,13 +67,13 @@ struct Projector::Impl {
   };
 
   std::vector<std::string> names;
-  std::vector<Products> totals;  ///< In the order of the names.
+  std::vector<AnchorProducts> totals;  ///< In the order of the names.
   double squared_rounding = 0;
   Engine engine{};
   std::map<int, Scratch> scratch{};
 
   /// The products of each tensor. The first, whose own are all 0, gets those of the zero vector instead.
-  std::vector<Products> measure(std::span<const TensorView> tensors, const Execution& execution) {
+  std::vector<AnchorProducts> measure(std::span<const TensorView> tensors, const Execution& execution) {
     const TensorView& origin = tensors[0];
     std::array<double, max_points * gram_columns> sums{};
     Scratch& memory = scratch[origin.device.index];
@@ -90,7 +91,7 @@ struct Projector::Impl {
                                 ? TensorView(std::span(zeros)).with_shape(shape)
                                 : memory.zero.view().with_shape(shape, no_strides);
 
-    std::vector<Products> products(tensors.size());
+    std::vector<AnchorProducts> products(tensors.size());
     for (std::size_t first = 3; first <= tensors.size(); first += max_points - 2) {
       std::vector<std::size_t> chosen{1, 2};
       std::vector<TensorView> views{tensors[1], tensors[2]};
@@ -117,7 +118,7 @@ Projector::Projector(std::vector<std::string> names) {
   if (names.size() < 3) {
     refuse("a plane needs three anchors; got ", names.size());
   }
-  std::vector<Products> totals(names.size());
+  std::vector<AnchorProducts> totals(names.size());
   impl_ = std::make_unique<Impl>(Impl{std::move(names), std::move(totals)});
 }
 
@@ -139,7 +140,7 @@ void Projector::add(std::string_view name, std::span<const TensorView> tensors, 
   if (tensors[0].size == 0) {
     return;
   }
-  const std::vector<Products> products = impl.measure(tensors, execution);
+  const std::vector<AnchorProducts> products = impl.measure(tensors, execution);
   for (std::size_t i = 0; i < products.size(); ++i) {
     if (!std::isfinite(products[i].own)) {
       refuse(impl.names[i], ": ", name, " holds a NaN or an infinity");
@@ -173,8 +174,8 @@ void Projector::merge(const Projector& other) {
 
 Basis Projector::basis() const {
   const Impl& impl = *impl_;
-  const Products& w2 = impl.totals[1];
-  const Products& w3 = impl.totals[2];
+  const AnchorProducts& w2 = impl.totals[1];
+  const AnchorProducts& w3 = impl.totals[2];
   const std::array sides = sides_of(w2, w3);
   const double squared_height = sides[0] > 0 ? (w2.own * w3.own - square(w2.third)) / sides[2] : 0;
   if (squared_height <= square(least_height) * sides[2] ||
@@ -193,7 +194,7 @@ std::vector<Position> Projector::positions() const {
   // What cancellation leaves of a squared distance of 0, as a share of the squared distance from w₁.
   const double residue = 1e-14 * (1 + square(axes.x3 / axes.y3));
   std::vector<Position> result;
-  for (const Products& point : std::span(impl_->totals).subspan(3)) {
+  for (const AnchorProducts& point : std::span(impl_->totals).subspan(3)) {
     const double x = point.second / axes.x2;
     const double y = (point.third - x * axes.x3) / axes.y3;
     const double rest = point.own - square(x) - square(y);

@@ -9,8 +9,8 @@ namespace thalweg::core {
 
 /// In order. A factored job takes the first four, and a measuring one the last.
 enum class Phase : std::uint8_t {
-  lines,      ///< Sums g² along each row, and along each band of each column.
-  gather,     ///< Adds up a column's bands, and zeroes the lines that are other processes'.
+  lines,      ///< Sums g² along each strip of each row, and along each band of each column.
+  gather,     ///< Adds up those strips and bands, and zeroes the lines that are other processes'.
   factors,    ///< Blends the sums into the state, and puts the factors in their place.
   updates,    ///< Totals the means of θ² and U².
   distances,  ///< Updates s, and totals N's gain and D.
@@ -18,6 +18,8 @@ enum class Phase : std::uint8_t {
 
 /// The rows whose squares go into one partial sum of a column.
 inline constexpr std::int64_t band_rows = 256;
+/// On a GPU, the columns whose squares go into one partial sum of a row. The CPU sums whole rows.
+inline constexpr std::int64_t strip_columns = 512;
 
 /// A shard's part of one dimension.
 struct Axis {
@@ -35,7 +37,9 @@ struct Survey {
   std::array<void*, 2> summaries{};  ///< A vector has none for its one row.
   void* row_sums = nullptr;          ///< This and the rest are scratch memory.
   void* column_sums = nullptr;
-  void* bands = nullptr;  ///< By matrix, band and column. Null unless there are several bands.
+  void* bands = nullptr;   ///< By matrix, band and column. Null unless there are several bands.
+  void* strips = nullptr;  ///< By matrix, strip and row. Likewise.
+  std::int64_t strip_count = 1;
   double* totals = nullptr;
   std::int32_t mesh = -1;
   bool counted = true;
@@ -59,9 +63,15 @@ struct Survey {
                             : static_cast<T*>(column_sums) + first_column(matrix);
   }
 
+  template <class T>
+  [[nodiscard]] THALWEG_INLINE T* strip_sums(std::int64_t matrix, std::int64_t strip) const {
+    return strips != nullptr ? static_cast<T*>(strips) + (matrix * strip_count + strip) * rows.count
+                             : static_cast<T*>(row_sums) + first_row(matrix);
+  }
+
   /// The columns, and then the rows, that `gather` has work for.
   [[nodiscard]] THALWEG_INLINE std::int64_t lines_to_gather() const {
-    return mesh >= 0 ? all_columns() + all_rows() : band_count() != 1 ? all_columns() : 0;
+    return mesh >= 0 || strip_count != 1 ? all_columns() + all_rows() : band_count() != 1 ? all_columns() : 0;
   }
 
   /// What the sums of `updates` or `distances` are multiplied by.
@@ -97,10 +107,11 @@ THALWEG_INLINE void gather_line(const Survey& survey, std::int64_t line) {
   T& out = static_cast<T*>(is_column ? survey.column_sums : survey.row_sums)[index];
   if (!survey.counted || !survey.matrices.has(matrix) || !axis.has(at)) {
     out = 0;
-  } else if (is_column && survey.band_count() != 1) {
+  } else if (const std::int64_t parts = is_column ? survey.band_count() : survey.strip_count; parts != 1) {
+    const std::int64_t own = matrix - survey.matrices.first;
     double sum = 0;
-    for (std::int64_t band = 0; band < survey.band_count(); ++band) {
-      sum += survey.band_sums<T>(matrix - survey.matrices.first, band)[at - axis.first];
+    for (std::int64_t part = 0; part < parts; ++part) {
+      sum += (is_column ? survey.band_sums<T>(own, part) : survey.strip_sums<T>(own, part))[at - axis.first];
     }
     out = T(sum);
   }

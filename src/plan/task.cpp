@@ -60,6 +60,9 @@ void find_axes(Survey& survey, const TensorView& weight, const Shard& shard) {
       refuse("it is sharded along dimension ", d, "; Adafactor needs the first or one of the last two");
     }
   }
+  if (weight.device.is_cuda() && !survey.is_vector && survey.columns.count > strip_columns) {
+    survey.strip_count = divide_up(survey.columns.count, strip_columns);
+  }
 }
 
 /// The factors are spread over the tensor by strides of 0. Their memory is the engine's, and is placed later.

@@ -6,7 +6,7 @@
 namespace thalweg {
 namespace {
 
-constexpr int file_version = 2;
+constexpr int average_file_version = 2;
 
 cuda::Residence residence_of(bool on_cpu) {
   return on_cpu ? cuda::Residence::pinned_host : cuda::Residence::device;
@@ -193,14 +193,14 @@ void Average::applied(const std::function<void()>& use) {
 
 void Average::save(const std::filesystem::path& path) const {
   std::vector<standalone::Record> records;
-  impl_->list_records("", file_version, records);
-  standalone::write_state_file(path, file_version, records, impl_->execution);
+  impl_->list_records("", average_file_version, records);
+  standalone::write_state_file(path, average_file_version, records, impl_->execution);
 }
 
 void Average::load(const std::filesystem::path& path) {
   impl_->check_not_applied("load it");
   std::vector<standalone::Record> records;
-  standalone::StateFile file(path, file_version);
+  standalone::StateFile file(path, average_file_version);
   impl_->list_records("", file.version(), records);
   standalone::restore(records, file.read(records), impl_->execution);
   impl_->take_loaded_options();

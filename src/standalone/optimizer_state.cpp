@@ -11,7 +11,7 @@
 namespace thalweg {
 namespace {
 
-constexpr int file_version = 2;
+constexpr int optimizer_file_version = 2;
 
 /// Calls visit(name, number) for each of a rule's options, and keeps what it leaves in `number`.
 /// An absent optional is NaN.
@@ -150,14 +150,15 @@ std::vector<double> Optimizer::state(std::string_view name, std::string_view key
 }
 
 void Optimizer::save(const std::filesystem::path& path, Contents contents) const {
-  standalone::write_state_file(path, file_version, Impl::Listing(*impl_, contents, file_version).records,
+  standalone::write_state_file(path, optimizer_file_version,
+                               Impl::Listing(*impl_, contents, optimizer_file_version).records,
                                impl_->options.execution);
 }
 
 void Optimizer::load(const std::filesystem::path& path, Contents contents) {
   Impl& impl = *impl_;
   impl.check_not_in_closure("save or load the optimizer");
-  standalone::StateFile file(path, file_version);
+  standalone::StateFile file(path, optimizer_file_version);
   const Impl::Listing listing(impl, contents, file.version());
   const auto bytes = file.read(listing.records);
 

@@ -14,12 +14,6 @@
 #include "standalone/whole_file.hpp"
 
 namespace thalweg::standalone {
-namespace {
-
-static_assert(std::endian::native == std::endian::little, "the file holds little-endian numbers as they lie");
-
-constexpr std::string_view magic = "thalweg state ";
-constexpr std::string_view end_of_list = "end";
 
 /// The CRC-32 of zlib and PNG, eight bytes at a time.
 class Crc32 {
@@ -58,6 +52,13 @@ class Crc32 {
 
   std::uint32_t state_ = 0xffffffffU;
 };
+
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the file holds little-endian numbers as they lie");
+
+constexpr std::string_view magic = "thalweg state ";
+constexpr std::string_view end_of_list = "end";
 
 /// Escapes all that could break a line or a terminal.
 std::string printable(std::string_view text) {

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "devices.hpp"
 #include "trial.hpp"
 
 namespace thalweg::test {

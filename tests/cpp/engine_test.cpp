@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "devices.hpp"
 #include "trial.hpp"
 
 namespace thalweg::test {

@@ -1,6 +1,7 @@
 // Channels-last filters, which each back end turns in its own way.
 
 #include "cuda/variant.hpp"
+#include "devices.hpp"
 #include "trial.hpp"
 
 namespace thalweg::test {

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "devices.hpp"
 #include "formats/blocks.hpp"
 #include "formats/half.hpp"
 #include "formats/noise.hpp"

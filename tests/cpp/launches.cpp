@@ -1,8 +1,9 @@
-// What the CUDA back end asks of the driver, which only the stand-in can show.
+// What the CUDA back end asks of the driver, which only the mock driver can show.
 
 #include <gmock/gmock.h>
 
-#include "stand_in.hpp"
+#include "devices.hpp"
+#include "mock_driver.hpp"
 #include "trial.hpp"
 
 namespace thalweg::test {
@@ -12,21 +13,31 @@ using testing::Each;
 using testing::FloatNear;
 using Floats = std::vector<float>;
 
-using namespace stand_in;
+using namespace mock_driver;
 
 constexpr Device gpu = Device::cuda();
 
-class StandIn : public testing::Test {
+/// Captures a step, and returns the call that replays it.
+auto capture(Optimizer& optimizer) {
+  const std::int64_t first = mock_driver_captured();
+  mock_driver_begin_capture();
+  optimizer.step();
+  mock_driver_end_capture();
+  return [first, end = mock_driver_captured()] { EXPECT_STREQ(mock_driver_replay(first, end), nullptr); };
+}
+
+class MockDriver : public testing::Test {
  protected:
   void SetUp() override {
     if (cuda_device_count() == 0) {
+      ASSERT_EQ(std::getenv("CI"), nullptr) << "there is no NVRTC, so every CUDA test would be skipped";
       GTEST_SKIP() << "no NVRTC";
     }
   }
-  void TearDown() override { stand_in_order(Order::warps_together); }
+  void TearDown() override { mock_driver_order(Order::warps_together); }
 };
 
-TEST_F(StandIn, LaunchesDoNotDependOnGroupsAndAWarmStepNeitherWaitsNorAllocates) {
+TEST_F(MockDriver, LaunchesDoNotDependOnGroupsAndAWarmStepNeitherWaitsNorAllocates) {
   std::vector<std::int64_t> launches;
   for (const bool apart : {false, true}) {
     const Array weights(Floats(465), gpu);
@@ -38,9 +49,9 @@ TEST_F(StandIn, LaunchesDoNotDependOnGroupsAndAWarmStepNeitherWaitsNorAllocates)
     }
     optimizer.follow(Ema{});
     optimizer.step();
-    stand_in_counts();
+    mock_driver_counts();
     optimizer.step();
-    const Counts counts = stand_in_counts();
+    const Counts counts = mock_driver_counts();
     launches.push_back(counts.launches);
     EXPECT_EQ(std::tuple(counts.passes, counts.waits, counts.allocations), std::tuple(apart ? 2 : 1, 0, 0));
     EXPECT_THAT(weights.get(), Each(FloatNear(-1.99F, 1e-5F)));
@@ -49,17 +60,27 @@ TEST_F(StandIn, LaunchesDoNotDependOnGroupsAndAWarmStepNeitherWaitsNorAllocates)
   EXPECT_LE(launches[0], 11);
 }
 
-TEST_F(StandIn, TheOrderOfBlocksAndThreadsChangesNothing) {
+TEST_F(MockDriver, TheOrderOfBlocksAndThreadsChangesNothing) {
   for (const Precision storage : {Precision{DType::float32, 32}, Precision{DType::bfloat16, 8}}) {
     const auto expected = trial(Nadam{}, storage, {});
     for (const Order order : {Order::one_by_one, Order::one_by_one_backwards}) {
-      stand_in_order(order);
+      mock_driver_order(order);
       EXPECT_TRUE(same_bits(trial(Nadam{}, storage, gpu), expected));
     }
   }
 }
 
-TEST_F(StandIn, SeesAnAccessPastTheEndAndOneToAnotherDevice) {
+TEST_F(MockDriver, TheOrderOfBlocksAndThreadsChangesNoSum) {
+  for (const Rule& rule : {Rule(Adafactor{}), Rule(Prodigy{})}) {
+    const auto run = [&](Order order) {
+      mock_driver_order(order);
+      return trial(rule, {DType::float32, 32}, gpu, 0, false);
+    };
+    EXPECT_TRUE(same_bits(run(Order::one_by_one_backwards), run(Order::warps_together)));
+  }
+}
+
+TEST_F(MockDriver, SeesAnAccessPastTheEndAndOneToAnotherDevice) {
   const auto error = [](std::int64_t size, Device grad_device) {
     const Array weights(Floats(100), gpu);
     const Array grads(Floats(200), grad_device);
@@ -72,7 +93,7 @@ TEST_F(StandIn, SeesAnAccessPastTheEndAndOneToAnotherDevice) {
   EXPECT_THAT(error(100, Device::cuda(1)), testing::HasSubstr("to another device"));
 }
 
-TEST_F(StandIn, AStepTakesTheCallersStreamAndAllocator) {
+TEST_F(MockDriver, AStepTakesTheCallersStreamAndAllocator) {
   int stream = 0;
   std::int64_t alive = 0;
   const auto allocate = [&](int device, std::size_t bytes) {
@@ -85,28 +106,26 @@ TEST_F(StandIn, AStepTakesTheCallersStreamAndAllocator) {
     Optimizer optimizer(Sgd{}, {.execution = {.stream = [&](int) { return &stream; }, .allocate = allocate}});
     optimizer.add("w", weights.view(), weights.view());
     optimizer.step();
-    EXPECT_EQ(stand_in_counts().last_stream, &stream);
+    EXPECT_EQ(mock_driver_counts().last_stream, &stream);
     EXPECT_GT(alive, 0);
   }
   EXPECT_EQ(alive, 0);
 }
 
-TEST_F(StandIn, AKernelThatIsNewInACaptureIsCompiledThere) {
+TEST_F(MockDriver, AKernelThatIsNewInACaptureIsCompiledThere) {
   const Array weights(Floats(100), gpu);
   const Array grads(Floats(101, 1), gpu);
   Optimizer optimizer(Adadelta{.lr = 0.5, .rho = 0, .eps = 1e30});
   optimizer.add("w", weights.view(), grads.view(0, 100));
   optimizer.step();
   optimizer.set_grad("w", grads.view(1, 100));  // Unaligned.
-  stand_in_begin_capture();
-  optimizer.step();
-  stand_in_end_capture();
+  const auto replay = capture(optimizer);
   EXPECT_THAT(weights.get(), Each(-0.5));
-  EXPECT_STREQ(stand_in_replay(), nullptr);
+  replay();
   EXPECT_THAT(weights.get(), Each(-1));
 }
 
-TEST_F(StandIn, AReplayedGraphEqualsEagerSteps) {
+TEST_F(MockDriver, AReplayedGraphEqualsEagerSteps) {
   const auto run = [](bool captured) {
     const Tensor weights(normal<double>(5000, 0), DType::bfloat16, gpu);
     Array lr(Floats{0.1F}, gpu);
@@ -118,20 +137,15 @@ TEST_F(StandIn, AReplayedGraphEqualsEagerSteps) {
     Average& average = optimizer.follow(Swa{.every = 2});
     optimizer.step();
     optimizer.set_grad("w", grads.view());
+    std::function<void()> take_step = [&] { optimizer.step(); };
     if (captured) {
-      stand_in_begin_capture();
-      optimizer.step();
-      stand_in_end_capture();
+      take_step = capture(optimizer);
       optimizer.set_grad("w", warm_up.view());  // The graph must not depend on what the host holds now.
     }
     for (unsigned step = 0; step < 4; ++step) {
       lr.set({0.1F / static_cast<float>(step + 2)});
       grads.set(step == 1 ? Floats(5000, NAN) : normal(5000, step + 2));
-      if (captured) {
-        EXPECT_STREQ(stand_in_replay(), nullptr);
-      } else {
-        optimizer.step();
-      }
+      take_step();
     }
     average.copy_to("w", grads.view());
     return std::tuple(weights.get(), grads.get(), optimizer.state("w", "exp_avg_sq"),
@@ -140,7 +154,7 @@ TEST_F(StandIn, AReplayedGraphEqualsEagerSteps) {
   EXPECT_TRUE(run(true) == run(false));
 }
 
-TEST_F(StandIn, OneOptimizerSpansDevices) {
+TEST_F(MockDriver, OneOptimizerSpansDevices) {
   for (const auto& devices : {std::vector{gpu, Device::cuda(1)}, std::vector{Device::cuda(1), Device{}, gpu},
                               std::vector{Device{}, gpu}}) {
     std::deque<Array<float>> weights;
@@ -150,9 +164,9 @@ TEST_F(StandIn, OneOptimizerSpansDevices) {
       optimizer.add(std::to_string(device.index), weights.emplace_back(Floats{0}, device).view(),
                     grads.emplace_back(Floats{3}, device).view());
     }
-    stand_in_counts();
+    mock_driver_counts();
     optimizer.step();
-    EXPECT_EQ(stand_in_counts().waits > 0, std::count(devices.begin(), devices.end(), Device{}) > 0);
+    EXPECT_EQ(mock_driver_counts().waits > 0, std::count(devices.begin(), devices.end(), Device{}) > 0);
     grads.back().set({NAN});
     optimizer.step();
     for (const Array<float>& weight : weights) {

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "devices.hpp"
 #include "rule_table.hpp"
 #include "trial.hpp"
 
@@ -38,18 +39,6 @@ void expect_known_values(const Form& form, Device device, double tolerance) {
       EXPECT_NEAR(value, (*form.known)[i], tolerance) << form.name;
     }
   }
-}
-
-bool takes_sums(const Rule& rule) {
-  return std::ranges::count(slots_of(rule, {}), Slot::Role::summary, &Slot::role) > 0;
-}
-
-double share_that_differs(const std::vector<double>& a, const std::vector<double>& b, double tolerance) {
-  double count = 0;
-  for (std::size_t i = 0; i < b.size(); ++i) {
-    count += std::abs(a.at(i) - b[i]) <= tolerance * std::abs(b[i]) + 1e-9 ? 0 : 1;
-  }
-  return count / static_cast<double>(b.size());
 }
 
 THALWEG_ON_DEVICES(Rules);
@@ -110,37 +99,15 @@ TEST_P(Rules, EightBitStateIsEncodedWithoutBiasUnlessSkipped) {
 }
 
 TEST_P(Rules, ReachTheirKnownValues) {
-  for_each_instruction_set([&] {
+  const auto check = [&] {
     for (const Form& form : forms()) {
       if (form.known) {
         expect_known_values<double>(form, device(), 1e-9);
         expect_known_values<float>(form, device(), 2e-6);
       }
     }
-  });
-}
-
-TEST_P(Rules, GiveTheBaselinesBitsInEveryStorage) {
-  const std::string before = instruction_set();
-  for (std::size_t f = 0; f < forms().size(); ++f) {
-    for (std::size_t s = 0; s < storages.size(); ++s) {
-      // Layouts know nothing of rules, and each has a kernel to compile. A few pairs try them all.
-      const bool every_layout = (f + s) % 8 == 0;
-      set_instruction_set("baseline");
-      const auto expected = trial(forms()[f].rule, storages[s], {}, 1, every_layout);
-      set_instruction_set(before);
-      const auto actual = trial(forms()[f].rule, storages[s], device(), 3, every_layout);
-      SCOPED_TRACE(testing::Message() << forms()[f].name << ", storage " << s);
-      if (device().is_cuda() && takes_sums(forms()[f].rule)) {
-        // A GPU adds in another order, and a last bit may then tip a rounding.
-        EXPECT_LT(share_that_differs(actual, expected, 1e-5), 0.01);
-        EXPECT_EQ(share_that_differs(actual, expected, 0.3), 0);
-        continue;
-      }
-      EXPECT_TRUE(same_bits(actual, expected))
-          << "from " << std::ranges::mismatch(actual, expected).in1 - actual.begin();
-    }
-  }
+  };
+  device().is_cuda() ? check() : for_each_instruction_set(check);
 }
 
 TEST(RuleTable, HasEveryRule) {

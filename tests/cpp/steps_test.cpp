@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "devices.hpp"
 #include "trial.hpp"
 
 namespace thalweg::test {

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "devices.hpp"
 #include "trial.hpp"
 
 namespace thalweg::test {

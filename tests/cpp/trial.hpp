@@ -5,7 +5,7 @@
 #include <cmath>
 #include <deque>
 
-#include "devices.hpp"
+#include "arrays.hpp"
 
 namespace thalweg::test {
 

@@ -20,6 +20,8 @@ double fma(double, double, double);
 double copysign(double, double);
 float sqrtf(float);
 float fabsf(float);
+float fmaxf(float, float);
+float fmaf(float, float, float);
 }
 
 bool __isGlobal(const void*) __attribute__((const));
@@ -60,13 +62,29 @@ constexpr Variant strided{
     5,   DType::float32, DType::float16, Format::none, {Format::float32, Format::bfloat16}, false, 4, 1, 0, 0,
     true};
 
+constexpr Variant by_row{-1,
+                         DType::bfloat16,
+                         DType::bfloat16,
+                         Format::remainder16,
+                         {Format::float32, Format::float32},
+                         false,
+                         16,
+                         8,
+                         0,
+                         0,
+                         false,
+                         true};
+
 template void pass<narrow>(const PassArguments&);
 template void pass<strided>(const PassArguments&);
 template void prologue<5, sizeof(Adam)>(const PrologueArguments&);
-template void survey<core::Phase::lines>(const SurveyArguments&);
-template void survey<core::Phase::factors>(const SurveyArguments&);
-template void survey<core::Phase::updates>(const SurveyArguments&);
-template void survey<core::Phase::distances>(const SurveyArguments&);
+template void survey<PhaseVariant{core::Phase::lines, strided}>(const SurveyArguments&);
+template void survey<PhaseVariant{core::Phase::lines, by_row, true}>(const SurveyArguments&);
+template void survey<PhaseVariant{core::Phase::factors, strided}>(const SurveyArguments&);
+template void survey<PhaseVariant{core::Phase::updates, by_row, false, true}>(const SurveyArguments&);
+template void survey<PhaseVariant{core::Phase::distances, narrow, false, true}>(const SurveyArguments&);
+template void survey<PhaseVariant{core::Phase::distances, strided, false, true, true}>(
+    const SurveyArguments&);
 template void convert<DType::float32, Format::signed8, true>(const ConvertArguments&);
 template void upload(const SmallUpload&);
 

@@ -17,8 +17,8 @@ THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const
   static_assert(max_states == 3);
   Weights<V> weights(at, job);
   Elements<V, Variant::grad_part, V.grad> grads(at, job.grad);
-  std::conditional_t<V.by_row, Factor<V, 0>, State<V, 0>> first(at, job);
-  std::conditional_t<V.by_row, Factor<V, 1>, State<V, 1>> second(at, job);
+  StateOrFactor<V, 0> first(at, job);
+  StateOrFactor<V, 1> second(at, job);
   State<V, 2> third(at, job);
   weights.arrange(at);
   grads.arrange(at);
@@ -104,7 +104,9 @@ THALWEG_INLINE void pass(const PassArguments& arguments) {
     Layout layout;
   };
   __shared__ std::array<Piece, core::divide_up(sizeof(Shared), sizeof(Piece))> memory;
-  auto& [job, constants, layout] = reinterpret_cast<Shared&>(memory);
+  core::Job& job = reinterpret_cast<Shared&>(memory).job;
+  core::Constants& constants = reinterpret_cast<Shared&>(memory).constants;
+  Layout& layout = reinterpret_cast<Shared&>(memory).layout;
   const Place place = place_in(arguments.list);
   copy_together(arguments.list.jobs + place.job, &job);
   copy_together(arguments.constants + place.job, &constants);
@@ -118,13 +120,8 @@ THALWEG_INLINE void pass(const PassArguments& arguments) {
       return;
     }
   }
-  constexpr int lanes = Position<V>::R::lanes;
-  const unsigned first = place.chunk * chunk_blocks;
-  const unsigned end = formats::smaller(first + chunk_blocks, layout.blocks);
-  THALWEG_DO_NOT_UNROLL
-  for (unsigned block = first; block < end; block += threads_per_block / lanes) {
-    work(Position<V>::of(layout, tables.geometry, block + threadIdx.x / lanes), job, constants, tables);
-  }
+  for_each_position<V>(layout, tables.geometry, place.chunk,
+                       [&](const Position<V>& at) { work(at, job, constants, tables); });
 }
 
 }  // namespace thalweg::cuda

@@ -80,6 +80,24 @@ inline __noinline__ std::int64_t strided_offset(std::int32_t geometry, const std
   return core::offset_of({nullptr, geometry}, in_global_memory(table), element);
 }
 
+template <class S>
+THALWEG_INLINE S element_of(const Operand& operand, const std::int64_t* geometry, std::int64_t element) {
+  const S* data = in_global_memory(static_cast<const S*>(operand.data));
+  return data[operand.geometry == Operand::flat ? element
+                                                : strided_offset(operand.geometry, geometry, element)];
+}
+
+/// element(0), element(1) and so on, in registers.
+template <int N, class Element>
+THALWEG_INLINE auto each(const Element& element) {
+  std::array<decltype(element(0)), N> values;
+  THALWEG_UNROLL
+  for (int i = 0; i < N; ++i) {
+    values[i] = element(i);
+  }
+  return values;
+}
+
 using Halves = TwoLanes::Halves;
 
 /// Where a stored byte lies in its 16-bit lane.
@@ -123,12 +141,7 @@ struct Run {
 
   template <int N = Width, class Element>
   THALWEG_INLINE static auto each(const Element& element) {
-    std::array<decltype(element(0)), N> values;
-    THALWEG_UNROLL
-    for (int i = 0; i < N; ++i) {
-      values[i] = element(i);
-    }
-    return values;
+    return cuda::each<N>(element);
   }
 
   template <class Element>

@@ -54,6 +54,19 @@ struct Position {
   }
 };
 
+/// Calls visit(position) for this thread's share of each storage block of a chunk.
+template <Variant V, class Visit>
+THALWEG_INLINE void for_each_position(const Layout& layout, const std::int64_t* geometry, unsigned chunk,
+                                      const Visit& visit) {
+  constexpr int lanes = Position<V>::R::lanes;
+  const unsigned first = chunk * chunk_blocks;
+  const unsigned end = formats::smaller(first + chunk_blocks, layout.blocks);
+  THALWEG_DO_NOT_UNROLL
+  for (unsigned block = first; block < end; block += threads_per_block / lanes) {
+    visit(Position<V>::of(layout, geometry, block + threadIdx.x / lanes));
+  }
+}
+
 /// The elements of one operand, of one of `Variant::Part`, as they are stored.
 template <Variant V, int Part, DType D>
 class Elements {
@@ -293,5 +306,9 @@ class State<V, I, Format::none> {
   THALWEG_INLINE void store(const Position<V>& /*at*/, const core::Job& /*job*/,
                             const core::Constants& /*constants*/) {}
 };
+
+/// The first or second state, which may be a factor.
+template <Variant V, int I>
+using StateOrFactor = std::conditional_t<V.by_row, Factor<V, I>, State<V, I>>;
 
 }  // namespace thalweg::cuda

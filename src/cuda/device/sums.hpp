@@ -1,11 +1,40 @@
 #pragma once
 
-// Sums of squares, linear combinations and Gram matrices, all in float64. A thread block takes one chunk.
-// Reductions write one partial sum for each chunk and `sum` adds those, so there are no atomics.
+// Sums of squares, linear combinations and Gram matrices, all as accurate as float64. A thread block takes
+// one chunk. Reductions write one partial sum for each chunk and `sum` adds those, so there are no atomics.
 
 #include "cuda/device/run.hpp"
 
 namespace thalweg::cuda {
+
+/// The sum of the squares of value(i), to 13 digits, from float32 arithmetic. On a GeForce card float64 is 64
+/// times slower, and would take longer than reading the gradient.
+///
+/// A power of two brings the largest value into [2, 4), so nothing overflows or vanishes. The sum starts at
+/// 16, above every square, so each addition's rounding error can be worked out exactly, and those are summed
+/// too.
+template <int Count, class Value>
+THALWEG_INLINE double sum_of_squares(const Value& value) {
+  float largest = 0;
+  THALWEG_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    largest = ::fmaxf(largest, ::fabsf(value(i)));
+  }
+  const std::uint32_t exponent = formats::smaller(formats::larger(formats::bits_of(largest) >> 23, 1U), 254U);
+  const float scale = formats::float_of((255 - exponent) << 23);
+  float sum = 16;
+  float errors = 0;
+  THALWEG_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    const float x = value(i) * scale;
+    const float next = ::fmaf(x, x, sum);
+    errors += ::fmaf(x, x, sum - next);
+    sum = next;
+  }
+  const auto unscale = formats::same_bits<double>(std::uint64_t{1023 - 256 + 2 * exponent} << 52);
+  // An infinite sum has a NaN for its errors.
+  return (double{sum - 16} + (formats::bits_of(sum) == formats::float_infinity ? 0 : errors)) * unscale;
+}
 
 /// This thread's part of the squares of `count` elements from `first`. The order of the sum does not depend
 /// on the address, which changes from one run of a program to the next.
@@ -13,43 +42,40 @@ template <DType D>
 THALWEG_INLINE double squares_of(const Operand& grad, const std::int64_t* geometry, std::int64_t first,
                                  int count) {
   using S = Stored<D>;
-  constexpr int width = 16 / sizeof(S);
-  constexpr int in_flight = 4;
-  constexpr int stride = threads_per_block * width;
-  const S* data = in_global_memory(static_cast<const S*>(grad.data));
-  const bool flat = grad.geometry == Operand::flat;
-  double sum = 0;
-  const auto add = [&](S stored) {
-    const auto value = widened<double, D>(stored);
-    sum = ::fma(value, value, sum);
-  };
-  int next = static_cast<int>(threadIdx.x) * width;
-  if (flat && reinterpret_cast<std::uintptr_t>(data) % 16 == 0) {
-    THALWEG_DO_NOT_UNROLL
-    for (; next + (in_flight - 1) * stride + width <= count; next += in_flight * stride) {
-      std::array<Packet<S, width>, in_flight> packets;
-      THALWEG_UNROLL
-      for (int p = 0; p < in_flight; ++p) {
-        packets[p] = *reinterpret_cast<const Packet<S, width>*>(data + first + next + p * stride);
-      }
-      THALWEG_UNROLL
-      for (int i = 0; i < in_flight * width; ++i) {
-        add(packets[i / width].get(i % width));
-      }
+  if constexpr (D != DType::float64) {
+    const S* data = in_global_memory(static_cast<const S*>(grad.data));
+    const bool flat = grad.geometry == Operand::flat;
+    constexpr int share = chunk_elements / threads_per_block;
+    constexpr int width = 16 / sizeof(S);
+    const auto place = [](int i) {
+      return (i / width * threads_per_block + static_cast<int>(threadIdx.x)) * width + i % width;
+    };
+    if (flat && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && count % width == 0) {
+      const auto packets = each<share / width>([&](int p) {
+        using P = Packet<S, width>;
+        return place(p * width) < count ? P(*reinterpret_cast<const P*>(data + first + place(p * width)))
+                                        : P{};
+      });
+      return sum_of_squares<share>(
+          [&](int i) { return widened<float, D>(packets[i / width].get(i % width)); });
+    }
+    if (flat) {
+      const auto stored = each<share>([&](int i) { return place(i) < count ? data[first + place(i)] : S{}; });
+      return sum_of_squares<share>([&](int i) { return widened<float, D>(stored[i]); });
     }
   }
+  // Finding a strided element costs more than its float64 arithmetic.
+  constexpr int in_flight = 4;
+  double sum = 0;
   THALWEG_DO_NOT_UNROLL
-  for (; next < count; next += stride) {
-    std::array<S, width> values{};
+  for (auto next = static_cast<int>(threadIdx.x); next < count; next += in_flight * threads_per_block) {
+    const auto stored = each<in_flight>([&](int i) {
+      const int at = next + i * threads_per_block;
+      return at < count ? element_of<S>(grad, geometry, first + at) : S{};
+    });
     THALWEG_UNROLL
-    for (int i = 0; i < width; ++i) {
-      if (const std::int64_t element = first + next + i; next + i < count) {
-        values[i] = data[flat ? element : strided_offset(grad.geometry, geometry, element)];
-      }
-    }
-    THALWEG_UNROLL
-    for (int i = 0; i < width; ++i) {
-      add(values[i]);
+    for (int i = 0; i < in_flight; ++i) {
+      sum = ::fma(widened<double, D>(stored[i]), widened<double, D>(stored[i]), sum);
     }
   }
   return sum;

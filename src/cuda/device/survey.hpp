@@ -3,98 +3,10 @@
 // The sums before a step, as a kernel for each phase. There are no atomics, so the order of each sum is
 // fixed.
 
+#include "cuda/device/lines.hpp"
 #include "cuda/device/prologue.hpp"
-#include "cuda/device/run.hpp"
 
 namespace thalweg::cuda {
-
-template <class S>
-THALWEG_INLINE S element_of(const Operand& operand, const std::int64_t* geometry, std::int64_t element) {
-  const S* data = in_global_memory(static_cast<const S*>(operand.data));
-  return data[operand.geometry == Operand::flat ? element
-                                                : strided_offset(operand.geometry, geometry, element)];
-}
-
-/// One thread block's view of its job. G is the gradient's dtype, and T the working type.
-template <class T, DType G>
-struct Subject {
-  const core::Job& job;
-  const core::Survey& survey;
-  const std::int64_t* geometry;
-
-  [[nodiscard]] THALWEG_INLINE T gradient(std::int64_t element) const {
-    return widened<T, G>(element_of<Stored<G>>(job.grad, geometry, element));
-  }
-
-  /// With its remainder.
-  [[nodiscard]] THALWEG_INLINE T weight(std::int64_t element) const {
-    if (sizeof(T) == 8 || job.weight.dtype == DType::float32) {
-      return element_of<T>(job.weight, geometry, element);
-    }
-    formats::Split<TwoLanes> halves{Halves::of(element_of<std::uint16_t>(job.weight, geometry, element)),
-                                    Halves::of(0)};
-    if (job.remainder_format == Format::remainder16) {
-      halves.remainder = Halves::of(element_of<std::uint16_t>(job.remainder, geometry, element));
-    } else if (job.remainder_format == Format::remainder8) {
-      halves.remainder = Halves::of(element_of<std::uint8_t>(job.remainder, geometry, element) << 8);
-    }
-    return job.weight.dtype == DType::bfloat16 ? formats::join<formats::Bf16, TwoLanes>(halves)[0]
-                                               : formats::join<formats::Fp16, TwoLanes>(halves)[0];
-  }
-
-  /// Sums the squares of `count` gradients, `stride` apart, with several loads in flight.
-  [[nodiscard]] THALWEG_INLINE T squares(core::Unscale<T> unscale, std::int64_t first, std::int64_t count,
-                                         std::int64_t stride) const {
-    constexpr int in_flight = 8;
-    T sum = 0;
-    THALWEG_DO_NOT_UNROLL
-    for (std::int64_t done = 0; done < count; done += in_flight) {
-      std::array<T, in_flight> values;
-      THALWEG_UNROLL
-      for (int i = 0; i < in_flight; ++i) {
-        values[i] = done + i < count ? unscale(gradient(first + (done + i) * stride)) : 0;
-      }
-      T part = 0;
-      THALWEG_UNROLL
-      for (int i = 0; i < in_flight; ++i) {
-        part += values[i] * values[i];
-      }
-      sum += part;
-    }
-    return sum;
-  }
-};
-
-template <class T, DType G>
-THALWEG_INLINE void sum_lines(const Subject<T, G>& subject, core::Unscale<T> unscale, std::int64_t chunk) {
-  const core::Survey& survey = subject.survey;
-  const std::int64_t rows = survey.rows.count;
-  const std::int64_t columns = survey.columns.count;
-  if (chunk < row_chunks(survey)) {
-    const int team = columns >= long_row ? warp_size : 1;
-    const int rank = static_cast<int>(threadIdx.x) % team;
-    const std::int64_t line = (chunk * threads_per_block + threadIdx.x) / team;
-    const bool exists = line < survey.matrices.count * rows;
-    T sum = subject.squares(unscale, line * columns + rank,
-                            exists ? core::divide_up(columns - rank, team) : 0, team);
-    for (int lanes = team / 2; lanes > 0; lanes /= 2) {
-      sum += __shfl_xor_sync(whole_warp, sum, lanes);
-    }
-    if (exists && rank == 0) {
-      static_cast<T*>(survey.row_sums)[survey.first_row(line / rows) + line % rows] = sum;
-    }
-    return;
-  }
-  const std::int64_t item = (chunk - row_chunks(survey)) * threads_per_block + threadIdx.x;
-  const std::int64_t column = item % columns;
-  const std::int64_t band = item / columns % survey.band_count();
-  if (const std::int64_t matrix = item / columns / survey.band_count(); matrix < survey.matrices.count) {
-    const std::int64_t first_row = band * core::band_rows;
-    survey.band_sums<T>(matrix, band)[column] =
-        subject.squares(unscale, (matrix * rows + first_row) * columns + column,
-                        formats::smaller(rows - first_row, +core::band_rows), columns);
-  }
-}
 
 /// A thread block, as the team of `factor_matrix`.
 struct Together {
@@ -124,70 +36,79 @@ THALWEG_INLINE void factor(const core::Job& job, const core::Survey& survey, con
   }
 }
 
-/// This thread's share of a chunk's sums of θ² and of U².
-template <class T, DType G>
-THALWEG_INLINE std::array<double, 2> sum_updates(const Subject<T, G>& subject, core::Unscale<T> unscale,
-                                                 const Adafactor& rule, std::int64_t chunk) {
-  const core::Survey& survey = subject.survey;
-  const std::int64_t end = formats::smaller((chunk + 1) * chunk_elements, size_of(subject.job));
-  std::int64_t element = chunk * chunk_elements + threadIdx.x;
-  if (element >= end) {
-    return {};
+/// Adds one position's θ² and U² to the sums. Past a block's end, all that is read is zeros.
+template <PhaseVariant P, Variant V = P.tensors, class T = Working<V>>
+THALWEG_INLINE void add_updates(const Position<V>& at, const core::Job& job, core::Unscale<T> unscale,
+                                Adafactor::Scale<T> scale, std::array<T, 2>& sums) {
+  Elements<V, Variant::grad_part, V.grad> grads(at, job.grad);
+  StateOrFactor<V, 0> rows(at, job);
+  StateOrFactor<V, 1> columns(at, job);
+  if constexpr (P.reads_weights) {
+    Weights<V> weights(at, job);
+    weights.arrange(at);
+    THALWEG_UNROLL
+    for (int j = 0; j < V.width / 2; ++j) {
+      const Two<V> w = weights.get(j);
+      sums[0] += w[0] * w[0] + w[1] * w[1];
+    }
   }
-  // The element's place is kept as three digits, and so is the stride, which spares dividing.
-  const auto digits = [&](std::int64_t number) {
-    const std::int64_t line = number / survey.columns.count;
-    return std::array{line / survey.rows.count, line % survey.rows.count, number % survey.columns.count};
-  };
-  const auto stride = digits(threads_per_block);
-  const auto scale = rule.scale<T>();
-  std::array<T, 2> sums{};
-  for (auto at = digits(element); element < end; element += threads_per_block) {
-    const T u = scale(
-        unscale(subject.gradient(element)),
-        in_global_memory(static_cast<const T*>(survey.row_sums))[survey.first_row(at[0]) + at[1]],
-        in_global_memory(static_cast<const T*>(survey.column_sums))[survey.first_column(at[0]) + at[2]]);
-    const T weight = rule.scale_parameter ? subject.weight(element) : 0;
-    sums = {sums[0] + weight * weight, sums[1] + u * u};
-    const bool next_row = (at[2] += stride[2]) >= survey.columns.count;
-    at[2] -= next_row ? survey.columns.count : 0;
-    const bool next_matrix = (at[1] += stride[1] + int{next_row}) >= survey.rows.count;
-    at[1] -= next_matrix ? survey.rows.count : 0;
-    at[0] += stride[0] + int{next_matrix};
+  grads.arrange(at);
+  rows.arrange(at);
+  columns.arrange(at);
+  THALWEG_UNROLL
+  for (int i = 0; i < V.width; ++i) {
+    const T u = scale(unscale(grads.values(i / 2)[i % 2]), rows.get(i / 2)[i % 2], columns.get(i / 2)[i % 2]);
+    sums[1] += u * u;
   }
-  return {sums[0], sums[1]};
 }
 
-/// This thread's share of a chunk's gain of N, and of D.
-template <class T, DType G>
-THALWEG_INLINE std::array<double, 2> sum_distances(const Subject<T, G>& subject, const Options& options,
-                                                   double grad_factor, std::int64_t chunk) {
-  // Its powers, in double, would cost each thread as much as its elements.
-  __shared__ std::array<double, core::divide_up(sizeof(core::Distance<T>), sizeof(double))> memory;
-  if (threadIdx.x == 0) {
-    reinterpret_cast<core::Distance<T>&>(memory) =
-        core::Distance<T>::of(rule_in<Prodigy>(options), subject.job, grad_factor);
-  }
-  __syncthreads();
-  const auto distance = reinterpret_cast<const core::Distance<T>&>(memory);
-  const std::int64_t slice = subject.survey.slice;
-  const std::int64_t end =
-      formats::smaller((chunk + 1) * chunk_elements, core::divide_up(size_of(subject.job), slice));
-  T* const s = in_global_memory(static_cast<T*>(subject.survey.summaries[0]));
-  T* const starts = in_global_memory(static_cast<T*>(subject.survey.summaries[1]));
-  std::array<T, 2> sums{};
-  for (std::int64_t sample = chunk * chunk_elements + threadIdx.x; sample < end;
-       sample += threads_per_block) {
-    const T weight = subject.weight(sample * slice);
-    if (distance.starts) {
-      starts[sample] = weight;
-    }
-    if (distance.moves) {
-      const auto terms = distance(weight, subject.gradient(sample * slice), starts[sample], s[sample]);
+/// Adds one position's gain of N, and its D, to the sums.
+template <PhaseVariant P, Variant V = P.tensors, class T = Working<V>>
+THALWEG_INLINE void add_distances(const Position<V>& at, const core::Job& job, const core::Survey& survey,
+                                  const core::Distance<T>& distance, std::array<T, 2>& sums) {
+  using R = typename Position<V>::R;
+  Weights<V> weights(at, job);
+  Elements<V, Variant::grad_part, V.grad> grads(at, job.grad);
+  const auto sample = [&](int i, T& start, T& s) {
+    const T weight = weights.get(i / 2)[i % 2];
+    start = distance.starts ? weight : start;
+    if (distance.moves && at.run.has_packet(i / R::packet)) {
+      const auto terms = distance(weight, grads.values(i / 2)[i % 2], start, s);
       sums = {sums[0] + terms[0], sums[1] + terms[1]};
     }
+  };
+  if constexpr (P.sliced) {
+    weights.arrange(at);
+    grads.arrange(at);
+    T* const s = in_global_memory(static_cast<T*>(survey.summaries[0]));
+    T* const starts = in_global_memory(static_cast<T*>(survey.summaries[1]));
+    std::int64_t next = 0;
+    THALWEG_UNROLL
+    for (int i = 0; i < V.width; ++i) {
+      const std::int64_t element = at.run.first + R::place(i);
+      next = i % R::packet == 0 ? core::divide_up(element, survey.slice) : next;
+      if (at.run.has_packet(i / R::packet) && element == next * survey.slice) {
+        sample(i, starts[next], s[next]);
+        ++next;
+      }
+    }
+  } else {
+    const std::array<Operand, 2> summaries{{{survey.summaries[0]}, {survey.summaries[1]}}};
+    const auto old_s = at.run.template read<T>(summaries[0]);
+    const auto old_starts = at.run.template read<T>(summaries[1]);
+    weights.arrange(at);
+    grads.arrange(at);
+    auto s = R::each([&](int i) { return R::template get<T>(old_s, i); });
+    auto starts = R::each([&](int i) { return R::template get<T>(old_starts, i); });
+    THALWEG_UNROLL
+    for (int i = 0; i < V.width; ++i) {
+      sample(i, starts[i], s[i]);
+    }
+    at.run.template write<T>(summaries[0], R::pack(s));
+    if (distance.starts) {
+      at.run.template write<T>(summaries[1], R::pack(starts));
+    }
   }
-  return {sums[0] * distance.gain, sums[1]};
 }
 
 THALWEG_INLINE void store_block_sums(std::array<double, 2> own, double factor, double* out) {
@@ -198,44 +119,68 @@ THALWEG_INLINE void store_block_sums(std::array<double, 2> own, double factor, d
   }
 }
 
-template <core::Phase P, class T>
-THALWEG_INLINE void survey_as(const SurveyArguments& arguments, Place place) {
+/// The phases `updates` and `distances`, which visit a chunk as the pass does, and leave a pair of sums.
+template <PhaseVariant P, Variant V = P.tensors, class T = Working<V>>
+THALWEG_INLINE void sum_chunk(const SurveyArguments& arguments, Place place, double grad_factor) {
+  struct Shared {
+    core::Job job;
+    core::Survey survey;
+    Layout layout;
+    core::Distance<T> distance;
+  };
+  __shared__ std::array<Piece, core::divide_up(sizeof(Shared), sizeof(Piece))> memory;
+  auto& shared = reinterpret_cast<Shared&>(memory);
+  const core::Job& job = arguments.list.jobs[place.job];
+  const Options& options = arguments.options[place.job];
+  copy_together(&job, &shared.job);
+  copy_together(arguments.surveys + job.survey, &shared.survey);
+  copy_together(arguments.layouts + place.job, &shared.layout);
+  // Its powers, in double, would cost each thread as much as its elements.
+  if (P.phase == core::Phase::distances && threadIdx.x == 0) {
+    shared.distance = core::Distance<T>::of(rule_in<Prodigy>(options), job, grad_factor);
+  }
+  __syncthreads();
+
+  std::array<T, 2> sums{};
+  double gain = 1;
+  if constexpr (P.phase == core::Phase::updates) {
+    const auto unscale = core::Unscale<T>::by(grad_factor);
+    const auto scale = reinterpret_cast<const Adafactor&>(options.rule).scale<T>();
+    for_each_position<V>(shared.layout, arguments.geometry, place.chunk, [&](const Position<V>& at) {
+      add_updates<P>(at, shared.job, unscale, scale, sums);
+    });
+  } else {
+    for_each_position<V>(shared.layout, arguments.geometry, place.chunk, [&](const Position<V>& at) {
+      add_distances<P>(at, shared.job, shared.survey, core::Distance<T>(shared.distance), sums);
+    });
+    gain = shared.distance.gain;
+  }
+  store_block_sums({sums[0] * gain, sums[1]}, 1, arguments.partials + 2 * std::int64_t{blockIdx.x});
+}
+
+template <PhaseVariant P, class T = Working<P.tensors>>
+THALWEG_INLINE void survey(const SurveyArguments& arguments) {
+  if (arguments.verdict != nullptr && arguments.verdict->skip) {
+    return;
+  }
+  const double grad_factor = arguments.verdict != nullptr ? arguments.verdict->grad_factor : 1;
+  const Place place = place_in(arguments.list);
   const core::Job& job = arguments.list.jobs[place.job];
   const core::Survey& survey = arguments.surveys[job.survey];
-  const Options& options = arguments.options[place.job];
-  const auto& adafactor = reinterpret_cast<const Adafactor&>(options.rule);
-  if constexpr (P == core::Phase::gather) {
+  if constexpr (P.tiled) {
+    sum_tile<P.tensors>(job.grad, survey, arguments.geometry, core::Unscale<T>::by(grad_factor), place.chunk);
+  } else if constexpr (P.phase == core::Phase::lines) {
+    sum_line<P.tensors>(job.grad, survey, arguments.geometry, core::Unscale<T>::by(grad_factor), place.chunk);
+  } else if constexpr (P.phase == core::Phase::gather) {
     if (const std::int64_t line = std::int64_t{place.chunk} * threads_per_block + threadIdx.x;
         line < survey.lines_to_gather()) {
       core::gather_line<T>(survey, line);
     }
-  } else if constexpr (P == core::Phase::factors) {
-    factor<T>(job, survey, adafactor, place.chunk);
+  } else if constexpr (P.phase == core::Phase::factors) {
+    factor<T>(job, survey, reinterpret_cast<const Adafactor&>(arguments.options[place.job].rule),
+              place.chunk);
   } else {
-    const double grad_factor = arguments.verdict != nullptr ? arguments.verdict->grad_factor : 1;
-    std::array<double, 2> sums{};
-    with_floating(job.grad.dtype, [&]<DType G>() {
-      const Subject<T, G> subject{job, survey, arguments.geometry};
-      if constexpr (P == core::Phase::lines) {
-        sum_lines(subject, core::Unscale<T>::by(grad_factor), place.chunk);
-      } else if constexpr (P == core::Phase::updates) {
-        sums = sum_updates(subject, core::Unscale<T>::by(grad_factor), adafactor, place.chunk);
-      } else {
-        sums = sum_distances(subject, options, grad_factor, place.chunk);
-      }
-    });
-    if constexpr (P != core::Phase::lines) {
-      store_block_sums(sums, 1, arguments.partials + 2 * std::int64_t{blockIdx.x});
-    }
-  }
-}
-
-template <core::Phase P>
-THALWEG_INLINE void survey(const SurveyArguments& arguments) {
-  if (arguments.verdict == nullptr || !arguments.verdict->skip) {
-    const Place place = place_in(arguments.list);
-    const bool wide = arguments.list.jobs[place.job].weight.dtype == DType::float64;
-    wide ? survey_as<P, double>(arguments, place) : survey_as<P, float>(arguments, place);
+    sum_chunk<P>(arguments, place, grad_factor);
   }
 }
 

@@ -55,13 +55,20 @@ THALWEG_INLINE void copy_together(const T* from, void* to) {
   }
 }
 
-/// Adds one value from each thread of the block, in a fixed order. Only thread 0 gets the result.
-THALWEG_INLINE double block_sum(double value) {
-  __shared__ std::array<double, threads_per_block / warp_size> warps;
+/// Adds one value from each thread of the warp, in a fixed order.
+template <class T>
+THALWEG_INLINE T warp_sum(T value) {
   THALWEG_UNROLL
   for (int lanes = warp_size / 2; lanes > 0; lanes /= 2) {
     value += __shfl_xor_sync(whole_warp, value, lanes);
   }
+  return value;
+}
+
+/// Adds one value from each thread of the block, in a fixed order. Only thread 0 gets the result.
+THALWEG_INLINE double block_sum(double value) {
+  __shared__ std::array<double, threads_per_block / warp_size> warps;
+  value = warp_sum(value);
   __syncthreads();  // An earlier sum may still be read.
   if (threadIdx.x % warp_size == 0) {
     warps[threadIdx.x / warp_size] = value;

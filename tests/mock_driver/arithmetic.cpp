@@ -7,7 +7,7 @@
 
 #include "ptx.hpp"
 
-namespace thalweg::stand_in {
+namespace thalweg::mock_driver {
 namespace {
 
 using Bits = std::uint64_t;
@@ -239,4 +239,4 @@ Function arithmetic(const Name& name) {
   return table != tables().end() && table->second.contains(rest) ? table->second.at(rest) : nullptr;
 }
 
-}  // namespace thalweg::stand_in
+}  // namespace thalweg::mock_driver

@@ -6,13 +6,19 @@
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <span>
 #include <stdexcept>
 #include <utility>
 
 #include "ptx.hpp"
 
-namespace thalweg::stand_in {
+namespace thalweg::mock_driver {
 namespace {
+
+int setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoi(text) : otherwise;
+}
 
 struct Context {
   int device;
@@ -30,9 +36,9 @@ struct State {
   Memory memory;
   std::map<std::uint64_t, Memory::Extent> allocated;
   Counts counts{};
-  Order order = Order::warps_together;
+  Order order = static_cast<Order>(setting("MOCK_DRIVER_ORDER", 0));
   bool capturing = false;
-  std::vector<Launch> graph;
+  std::vector<Launch> captured;
 };
 
 /// Never destroyed, since engines may outlive static objects.
@@ -46,11 +52,6 @@ thread_local std::array<Context*, 16> context_stack;
 thread_local std::size_t context_depth = 0;
 thread_local int capture_mode = 0;
 thread_local std::array<char, 512> last_error;
-
-int setting(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : otherwise;
-}
 
 void require(bool condition, const char* fault) {
   if (!condition) {
@@ -98,6 +99,7 @@ int allocate(void** memory, std::size_t bytes, bool on_host) {
     state().memory.add(
         state().allocated[first] = {first, first + bytes, on_host ? Memory::every_device : device});
     ++state().counts.allocations;
+    state().counts.pinned_bytes += on_host ? static_cast<std::int64_t>(bytes) : 0;
   });
 }
 
@@ -110,34 +112,56 @@ int release(void* memory) {
   });
 }
 
+/// Returns the devices of the two ends.
+std::array<int, 2> copy(void* to, const void* from, std::size_t bytes) {
+  current();
+  require(!state().capturing, "the mock driver does not capture copies");
+  const auto device_of = [&](const void* end) {
+    const Memory::Extent extent = state().memory.find(reinterpret_cast<std::uint64_t>(end));
+    require(extent.end == 0 || extent.holds(reinterpret_cast<std::uint64_t>(end), bytes),
+            "a copy is out of bounds");
+    return extent.device;
+  };
+  const std::array devices{device_of(to), device_of(from)};
+  std::memmove(to, from, bytes);
+  ++state().counts.copies;
+  return devices;
+}
+
 }  // namespace
 
 extern "C" {
 
-Counts stand_in_counts() { return std::exchange(state().counts, {}); }
-void stand_in_order(Order order) { state().order = order; }
+Counts mock_driver_counts() { return std::exchange(state().counts, {}); }
+void mock_driver_order(Order order) { state().order = order; }
 
-void stand_in_begin_capture() {
-  state().graph.clear();
-  state().capturing = true;
-}
-void stand_in_end_capture() { state().capturing = false; }
+void mock_driver_begin_capture() { state().capturing = true; }
+void mock_driver_end_capture() { state().capturing = false; }
+std::int64_t mock_driver_captured() { return std::ssize(state().captured); }
 
-const char* stand_in_replay() {
-  const int status = attempt([] {
-    for (const Launch& launch : state().graph) {
+const char* mock_driver_replay(std::int64_t first, std::int64_t end) {
+  const int status = attempt([&] {
+    for (const Launch& launch : std::span(state().captured).subspan(first, end - first)) {
       execute(launch);
     }
   });
   return status == 0 ? nullptr : last_error.data();
 }
 
-void stand_in_admit(const void* first, std::uint64_t bytes, int device) {
+bool mock_driver_is_pinned(const void* address) {
+  const auto at = reinterpret_cast<std::uint64_t>(address);
+  const std::scoped_lock lock(state().mutex);
+  const auto after = state().allocated.upper_bound(at);
+  return after != state().allocated.begin() && std::prev(after)->second.holds(at, 1) &&
+         std::prev(after)->second.device == Memory::every_device;
+}
+
+void mock_driver_admit(const void* first, std::uint64_t bytes, int device) {
   const auto address = reinterpret_cast<std::uint64_t>(first);
   attempt([&] { state().memory.add({address, address + bytes, device}); });
 }
 
-void stand_in_forget() {
+void mock_driver_forget() {
   attempt([] {
     state().memory = {};
     for (const auto& [first, extent] : state().allocated) {
@@ -146,7 +170,7 @@ void stand_in_forget() {
   });
 }
 
-int cuDriverGetVersion(int* version) { return *version = setting("STAND_IN_VERSION", 14000), 0; }
+int cuDriverGetVersion(int* version) { return *version = setting("MOCK_DRIVER_VERSION", 14000), 0; }
 int cuInit(unsigned /*flags*/) { return 0; }
 /// NVRTC crashes if a driver lacks this.
 int cuGetExportTable(const void** /*table*/, const void* /*id*/) { return 801; }
@@ -154,11 +178,11 @@ int cuGetErrorString(int /*status*/, const char** text) { return *text = last_er
 int cuDeviceGetCount(int* count) { return *count = static_cast<int>(state().contexts.size()), 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDeviceGetName(char* name, int length, int /*device*/) {
-  return std::snprintf(name, length, "Stand-in"), 0;
+  return std::snprintf(name, length, "Mock GPU"), 0;
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
-  const int capability = setting("STAND_IN_CAPABILITY", 99);
+  const int capability = setting("MOCK_DRIVER_CAPABILITY", 99);
   *value = attribute == 75 ? capability / 10 : capability % 10;
   return attempt([&] { require(attribute == 75 || attribute == 76, "an unknown attribute"); });
 }
@@ -181,7 +205,7 @@ int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, captu
 int cuModuleLoadData(Module** module, const char* image) {
   return attempt([&] {
     require_no_capture();
-    require(image[0] != 0x7f, "the stand-in runs PTX, and this is machine code");
+    require(image[0] != 0x7f, "the mock driver runs PTX, and this is machine code");
     *module = &state().modules.emplace_back(Module{parse(image), &current()});
   });
 }
@@ -199,7 +223,7 @@ int cuLaunchKernel(Module* function, unsigned blocks, unsigned grid_y, unsigned 
     require(function->context == &current(), "the kernel is of another context");
     require(blocks > 0 && threads % lanes == 0 && threads <= program.most_threads &&
                 program.shared_bytes <= 48 * 1024 &&
-                program.parameter_bytes <= (setting("STAND_IN_VERSION", 14000) >= 12010 ? 32764U : 4096U),
+                program.parameter_bytes <= (setting("MOCK_DRIVER_VERSION", 14000) >= 12010 ? 32764U : 4096U),
             "the launch is past a limit");
     require(grid_y * grid_z * block_y * block_z == 1 && shared_bytes == 0 && extra == nullptr,
             "an unknown kind of launch");
@@ -208,7 +232,7 @@ int cuLaunchKernel(Module* function, unsigned blocks, unsigned grid_y, unsigned 
     ++state().counts.launches;
     state().counts.passes += program.name.starts_with("thalweg_step") ? 1 : 0;
     state().counts.last_stream = stream;
-    state().capturing ? state().graph.push_back(std::move(launch)) : execute(launch);
+    state().capturing ? state().captured.push_back(std::move(launch)) : execute(launch);
   });
 }
 
@@ -219,15 +243,20 @@ int cuMemHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
 int cuMemFree_v2(void* memory) { return release(memory); }
 int cuMemFreeHost(void* memory) { return release(memory); }
 
+/// The two GPUs have no peer access.
 int cuMemcpyAsync(void* to, const void* from, std::size_t bytes, void* /*stream*/) {
   return attempt([&] {
-    current();
-    require(!state().capturing, "the stand-in does not capture copies");
-    for (const auto address : {reinterpret_cast<std::uint64_t>(to), reinterpret_cast<std::uint64_t>(from)}) {
-      const Memory::Extent extent = state().memory.find(address);
-      require(extent.end == 0 || extent.holds(address, bytes), "a copy is out of bounds");
-    }
-    std::memmove(to, from, bytes);
+    const auto [target, source] = copy(to, from, bytes);
+    require(target == source || std::min(target, source) == Memory::every_device,
+            "a copy between GPUs needs cuMemcpyPeerAsync");
+  });
+}
+
+int cuMemcpyPeerAsync(void* to, Context* to_context, const void* from, Context* from_context,
+                      std::size_t bytes, void* /*stream*/) {
+  return attempt([&] {
+    require(copy(to, from, bytes) == std::array{to_context->device, from_context->device},
+            "a copy's memory is not of its context");
   });
 }
 
@@ -252,4 +281,4 @@ int cuStreamWaitEvent(void* /*stream*/, Context* /*event*/, unsigned /*flags*/) 
 int cuEventDestroy_v2(Context* /*event*/) { return 0; }
 }
 
-}  // namespace thalweg::stand_in
+}  // namespace thalweg::mock_driver

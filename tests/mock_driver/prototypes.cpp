@@ -1,4 +1,4 @@
-// Compiles only if src/cuda/driver.hpp agrees with NVIDIA's cuda.h. The stand-in cannot show that.
+// Compiles only if src/cuda/driver.hpp agrees with NVIDIA's cuda.h. The mock driver cannot show that.
 
 #include <cuda.h>
 
@@ -49,6 +49,7 @@ static_assert(agrees(&Driver::free, cuMemFree_v2));
 static_assert(agrees(&Driver::allocate_host, cuMemHostAlloc));
 static_assert(agrees(&Driver::free_host, cuMemFreeHost));
 static_assert(agrees(&Driver::copy, cuMemcpyAsync));
+static_assert(agrees(&Driver::copy_between, cuMemcpyPeerAsync));
 static_assert(agrees(&Driver::synchronize, cuStreamSynchronize));
 static_assert(agrees(&Driver::create_event, cuEventCreate));
 static_assert(agrees(&Driver::record_event, cuEventRecord));

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "memory.hpp"
-#include "stand_in.hpp"
+#include "mock_driver.hpp"
 
-namespace thalweg::stand_in {
+namespace thalweg::mock_driver {
 
 inline constexpr int lanes = 32;
 
@@ -91,4 +91,4 @@ struct Launch {
 /// Throws std::runtime_error for an access that is out of bounds or misaligned, and for a deadlock.
 void run(const Launch& launch, const Memory& memory, Order order);
 
-}  // namespace thalweg::stand_in
+}  // namespace thalweg::mock_driver

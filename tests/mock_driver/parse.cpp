@@ -5,7 +5,7 @@
 
 #include "ptx.hpp"
 
-namespace thalweg::stand_in {
+namespace thalweg::mock_driver {
 namespace {
 
 using Kind = Instruction::Kind;
@@ -148,7 +148,7 @@ class Parser {
     }
     if (word.find('.') != std::string::npos || word.starts_with("$") ||
         (word.starts_with("_Z") && !word.starts_with(scope_))) {
-      throw std::runtime_error("the stand-in does not know the operand " + word);
+      throw std::runtime_error("the mock driver does not know the operand " + word);
     }
     return register_of(scope_, word);
   }
@@ -244,7 +244,7 @@ class Parser {
       made.kind = words[1] == "{" ? Kind::unpack : Kind::pack;
       made.bytes = Name::bits(name.parts.back()) / 8 / static_cast<int>(made.operands.size() - 1);
     } else if (made.function = arithmetic(name); made.function == nullptr) {
-      throw std::runtime_error("the stand-in does not know the instruction " + made.text);
+      throw std::runtime_error("the mock driver does not know the instruction " + made.text);
     }
   }
 
@@ -267,4 +267,4 @@ int Name::bits(const std::string& type) { return std::stoi(type.substr(1)); }
 
 Program parse(std::string_view ptx) { return Parser(ptx).parse(); }
 
-}  // namespace thalweg::stand_in
+}  // namespace thalweg::mock_driver

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace thalweg::stand_in {
+namespace thalweg::mock_driver {
 
 void Memory::add(Extent extent) {
   if (const Extent before = find(extent.first); before.end != 0) {
@@ -21,4 +21,4 @@ Memory::Extent Memory::find(std::uint64_t address) const {
                                                                              : Extent{};
 }
 
-}  // namespace thalweg::stand_in
+}  // namespace thalweg::mock_driver

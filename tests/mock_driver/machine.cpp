@@ -9,7 +9,7 @@
 #include "plan/message.hpp"
 #include "ptx.hpp"
 
-namespace thalweg::stand_in {
+namespace thalweg::mock_driver {
 namespace {
 
 using Kind = Instruction::Kind;
@@ -233,4 +233,4 @@ void run(const Launch& launch, const Memory& memory, Order order) {
   }
 }
 
-}  // namespace thalweg::stand_in
+}  // namespace thalweg::mock_driver

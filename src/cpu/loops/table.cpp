@@ -1,6 +1,6 @@
-// Compiled once for each instruction set, with THALWEG_ISA naming a namespace of its own. Nothing outside
-// that namespace may be emitted here, not even a container's method: the linker could keep this copy for
-// processors that cannot run it. The test `isa_symbols` checks that.
+// The files of this folder are compiled once for each instruction set, with THALWEG_ISA naming a namespace of
+// its own. Nothing outside that namespace may be emitted here, not even a container's method: the linker
+// could keep this copy for processors that cannot run it. The test `isa_symbols` checks that.
 
 #include "cpu/recode.hpp"
 #include "cpu/step.hpp"

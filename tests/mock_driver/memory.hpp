@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <map>
 
-namespace thalweg::stand_in {
+namespace thalweg::mock_driver {
 
 /// The addresses that each device may reach. They are the CPU's own.
 class Memory {
@@ -30,4 +30,4 @@ class Memory {
   std::map<std::uint64_t, Extent> extents_;
 };
 
-}  // namespace thalweg::stand_in
+}  // namespace thalweg::mock_driver
