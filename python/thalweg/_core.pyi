@@ -4,6 +4,8 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 BLOCK_SIZE: int
@@ -22,6 +24,9 @@ def cuda_info() -> tuple[str, str, list[tuple[str, int, str]]]:
 def check_group(rule: str, group: dict[str, Any], /) -> None: ...
 def check_defaults(rule: str, group: dict[str, Any], /) -> None:
     """Like `check_group`, but a negative `lr` is refused too."""
+
+def pinned_bytes(device: int, count: int, /) -> NDArray[np.uint8]:
+    """Host memory that every GPU reaches. It is freed with the array."""
 
 def check_sampling(decay: float | None, start: int, every: int) -> None: ...
 def power_exponent(sigma_rel: float, /) -> float: ...

@@ -1,31 +1,48 @@
+import contextlib
+import gc
 import os
+
+# Several processes share the cores, and an OpenMP thread that spins holds up the one that it is waiting for.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import hypothesis
 import pytest
 import torch
 
-import stand_in
+import mock_gpu
+import warm_steps
+from processes import Ranks
 from thalweg import _core
+
+pytest_plugins = ["selection"]
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
-os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk through all the libraries that tests import.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture
-def gpu(request):
-    """Makes `cuda` work: with a real GPU if there is one, and otherwise with the stand-in."""
-    if torch.cuda.is_available():
-        yield
-        return
-    if marker := request.node.get_closest_marker("not_on_the_stand_in"):
-        pytest.skip(*marker.args)
-    if not stand_in.LIBRARY.exists():
-        pytest.skip("no GPU, and `make test` has not built the stand-in")
-    with stand_in.gpu():
-        if _core.cuda_info()[0].startswith("none"):
-            pytest.skip("no NVRTC")
-        yield
+def gpu():
+    """Makes `cuda` work. It gives None with a real GPU, and otherwise the mock's state."""
+    with contextlib.ExitStack() as stack:
+        mock = None
+        if not torch.cuda.is_available():
+            if not mock_gpu.LIBRARY.exists():
+                pytest.skip("no GPU, and `make test` has not built the mock driver")
+            mock = stack.enter_context(mock_gpu.gpu())
+            if _core.cuda_info()[0].startswith("none"):
+                pytest.skip("no NVRTC")
+        stack.enter_context(warm_steps.checked())
+        yield mock
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -41,6 +58,12 @@ def instruction_set(request):
     _core.set_instruction_set(request.param)
     yield request.param
     _core.set_instruction_set(before)
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    with contextlib.closing(Ranks(tmp_path_factory)) as pool:
+        yield pool
 
 
 @pytest.fixture(autouse=True)

@@ -33,7 +33,7 @@ def train(model, optimizer, steps=1):
 
 
 def test_the_default_warms_up_as_diffusers_does(device):
-    from diffusers.training_utils import EMAModel
+    EMAModel = pytest.importorskip("diffusers.training_utils").EMAModel
 
     model = model_of(torch.randn(5), device=device)
     optimizer = optim.SGD(model, lr=1)

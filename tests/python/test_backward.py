@@ -24,7 +24,7 @@ class Network(nn.Module):
         self.embedding = nn.Embedding(70, 64)
         self.layers = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(3))
         self.unused, self.reentrant = nn.Linear(2, 2), reentrant
-        self.check = "default" if reentrant else "none"  # The stand-in's devices would fail it.
+        self.check = "default" if reentrant else "none"  # The mock's devices would fail it.
 
     def forward(self, number):
         x = self.embedding(torch.arange(number, number + 9, device=self.embedding.weight.device))

@@ -24,7 +24,6 @@ from typer.testing import CliRunner
 
 import thalweg
 from forms import assert_identical
-from test_distributed import ranks  # noqa: F401  A fixture.
 from thalweg.checkpoints import CheckpointError, _pickle_tree, average_checkpoints, open_checkpoint
 from thalweg.cli import app
 
@@ -71,7 +70,7 @@ def through_numpy(states):
     return [{name: value.numpy() for name, value in state.items()} for state in states]
 
 
-def test_fsdp_checkpoints_average_with_each_other_and_with_files(ranks, tmp_path):  # noqa: F811
+def test_fsdp_checkpoints_average_with_each_other_and_with_files(ranks, tmp_path):
     states = [
         {k: torch.from_numpy(v) for k, v in one.items()} for one in ranks.run(3, save_under_fsdp, tmp_path)[0]
     ]
@@ -107,7 +106,7 @@ def save_slices(folder):
     dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
 
 
-def test_ranks_slices_are_not_taken_for_checkpoints(ranks, tmp_path):  # noqa: F811
+def test_ranks_slices_are_not_taken_for_checkpoints(ranks, tmp_path):
     ranks.run(4, save_slices, tmp_path / "slices")
     with pytest.raises(CheckpointError, match="one rank's slices"):
         average_checkpoints(Path("slices").rglob("*.safetensors"), "out.pt")
@@ -116,7 +115,7 @@ def test_ranks_slices_are_not_taken_for_checkpoints(ranks, tmp_path):  # noqa: F
 @pytest.mark.parametrize(
     ("form", "together"), [("torch_save", True), ("torch_save", False), ("safetensors", True)]
 )
-def test_any_range_of_any_sharding_is_read(form, together, ranks, tmp_path):  # noqa: F811
+def test_any_range_of_any_sharding_is_read(form, together, ranks, tmp_path):
     ranks.run(4, save_cut, tmp_path / "cut", form, together)
     checkpoint, wholes = open_checkpoint("cut"), cut_tensors()
 

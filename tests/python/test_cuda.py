@@ -1,19 +1,20 @@
 """What concerns CUDA alone. The other tests run there too, through the `device` fixture."""
 
+import copy
 import math
 
 import pytest
 import torch
 from torch import nn
 
-import stand_in
+import mock_gpu
 import thalweg
+from benchmarks.shapes import SHAPES
 from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
 from thalweg import optim
+from warm_steps import no_waits
 
 pytestmark = pytest.mark.usefixtures("gpu")
-on_a_real_gpu = pytest.mark.not_on_the_stand_in("it needs real streams")
-on_the_stand_in = pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in counts")
 
 storages = pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 32), (torch.bfloat16, 8)])
 
@@ -54,6 +55,18 @@ def test_every_layout_gives_the_cpus_bits(layout, dtype, bits):
     torch.testing.assert_close(*results, check_device=False, rtol=0, atol=0)
 
 
+@pytest.mark.every_rule_on_the_mock
+@for_forms(lambda form: not form.looks_ahead)
+def test_a_step_reads_a_tensor_rate_on_the_gpu(form):
+    rates = {"cpu": 0.25, "cuda": torch.tensor(0.25, device="cuda")}
+    start, *grads = torch.randn(3, 200)
+    optimizers = [form.make([parameter(start, device)], lr=lr) for device, lr in rates.items()]
+    for grad in grads:
+        for optimizer in optimizers:
+            step(optimizer, grad)
+    torch.testing.assert_close(*map(snapshot, optimizers), check_device=False, rtol=0, atol=0)
+
+
 @for_forms(lambda form: not form.looks_ahead)
 @storages
 def test_a_replayed_graph_equals_eager_steps(form, dtype, bits):
@@ -81,9 +94,9 @@ def test_a_replayed_graph_equals_eager_steps(form, dtype, bits):
     assert_identical(*results)
 
 
-@on_a_real_gpu
+@pytest.mark.real_gpu("it needs real streams")
 @storages
-def test_a_warm_step_neither_waits_nor_allocates(dtype, bits):
+def test_a_warm_step_runs_on_the_current_stream_with_no_wait(dtype, bits):
     model = nn.ParameterList([parameter(torch.randn(70, 200), "cuda", dtype)])
     optimizer = optim.AdamW(model, max_grad_norm=1.0, state_bits=bits, fused=True)
     ema = thalweg.EMA(model, optimizer)
@@ -106,7 +119,7 @@ def test_a_warm_step_neither_waits_nor_allocates(dtype, bits):
     )  # So it ran on that stream, after the fill.
 
 
-@on_a_real_gpu
+@pytest.mark.real_gpu("it needs the profiler")
 def test_the_number_of_groups_does_not_change_the_launches():
     params = [parameter(torch.randn(100), "cuda") for _ in range(465)]
     counts = []
@@ -120,14 +133,14 @@ def test_the_number_of_groups_does_not_change_the_launches():
     assert 0 < counts[0] == counts[1] < 10
 
 
-@on_the_stand_in
+@pytest.mark.mock_gpu
 def test_scratch_memory_and_the_stream_are_pytorchs():
     model = nn.ParameterList([parameter(torch.randn(70, 200), "cuda")])
     optimizer = optim.AdamW(model)
-    stand_in.driver().stand_in_counts()
+    mock_gpu.driver().mock_driver_counts()
     step(optimizer, 1.0)
-    counts = stand_in.driver().stand_in_counts()
-    assert (counts.passes, counts.allocations, counts.waits, counts.last_stream) == (1, 0, 0, stand_in.STREAM)
+    counts = mock_gpu.driver().mock_driver_counts()
+    assert (counts.passes, counts.allocations, counts.waits, counts.last_stream) == (1, 0, 0, mock_gpu.STREAM)
 
 
 def test_one_optimizer_over_every_device():
@@ -140,3 +153,71 @@ def test_one_optimizer_over_every_device():
     expected = pytest.approx([-(len(devices) ** -0.5)] * len(devices))
     assert [param.item() for param in model] == expected
     assert [value.item() for value in swa.state_dict()["weights"].values()] == expected
+
+
+@pytest.mark.parametrize("module", [optim, torch.optim])
+@pytest.mark.parametrize("where", [None, "cpu"])
+def test_a_grad_scaler_and_an_average_add_no_wait(module, where):
+    model = nn.ParameterList([parameter(torch.ones(70, 200), "cuda")])
+    optimizer = module.SGD(model, lr=1, fused=True)
+    swa = thalweg.SWA(model, optimizer, device=where)
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 0.0], device="cuda")
+    step(optimizer, 1.0)
+    model[0].grad.fill_(1)
+    with no_waits():
+        optimizer.step()
+        optimizer.found_inf.fill_(1)
+        optimizer.step()
+    assert (swa.samples, swa.state_dict()["weights"]["0"].unique().item()) == (2, 0.25)
+
+
+def test_a_grad_scaler_that_finds_no_gradient_adds_no_wait():
+    optimizer = optim.AdamW([parameter([1.0], "cuda")], fused=True)
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor(2.0, device="cuda"), 0
+    step(optimizer, 1.0)
+    optimizer.zero_grad()
+    with no_waits():
+        optimizer.step()
+    assert optimizer.skipped_steps == 0
+
+
+def test_a_copy_of_an_offloaded_average_is_complete_and_goes_on():
+    model = nn.ParameterList([parameter(torch.zeros(shape), "cuda") for shape in ((70, 200), (0,), ())])
+    optimizer = optim.SGD(model, lr=1)
+    swa = thalweg.SWA(model, optimizer, device="cpu")
+    step(optimizer, 1.0, 1.0, 1.0)
+    twin_optimizer, twin = copy.deepcopy((optimizer, swa))
+    step(twin_optimizer, 1.0, 1.0, 1.0)
+    for average, expected in ((swa, -1), (twin, -1.5)):
+        weights = list(average.state_dict()["weights"].values())
+        assert all(one.is_pinned() and (one == expected).all() for one in weights)
+
+
+@pytest.mark.mock_gpu
+def test_an_offloaded_average_pins_no_more_than_its_size(gpu):
+    model = nn.ParameterList(torch.empty(shape, device="cuda") for shape in SHAPES["gpt2"][1:14])
+    mock_gpu.driver().mock_driver_counts()
+    size = sum(
+        one.nbytes for one in thalweg.EMA(model, device="cpu", params=model).state_dict()["weights"].values()
+    )
+    assert size == 4 * sum(param.numel() for param in model)
+    assert size <= gpu.pinned_bytes + mock_gpu.driver().mock_driver_counts().pinned_bytes < 1.001 * size
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_the_norm_has_float64s_digits_over_the_dtypes_whole_range(dtype, offset):
+    info, size = torch.finfo(dtype), 3 * 8192 + 40
+    spread = torch.randn(size) * torch.logspace(-3, 0, size)[torch.randperm(size)]
+    weights = parameter(torch.zeros(size), "cuda", dtype)
+    optimizer = optim.SGD([weights], lr=0, max_grad_norm=math.inf)
+    for values in (spread, torch.full([size], 0.3), spread / 8 * info.max, spread * info.tiny, spread * 0):
+        weights.grad = torch.zeros(size + offset, dtype=dtype, device="cuda")[offset:].copy_(values)
+        optimizer.step()
+        assert optimizer.grad_norm.item() == pytest.approx(
+            weights.grad.double().norm().item(), rel=1e-13, abs=0
+        )
+    for bad in (math.inf, math.nan):
+        weights.grad[77] = bad
+        optimizer.step()
+        assert_identical(optimizer.grad_norm.item(), bad)

@@ -24,15 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thalweg
 from forms import FORMS, assert_identical, parameter
-from ranks import Ranks
 from thalweg import optim
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    pool = Ranks(tmp_path_factory)
-    yield pool
-    pool.close()
 
 
 def network(dtype=torch.float32):
@@ -144,7 +136,7 @@ def _on_meshes(mesh_shape, all_placements, dtype, bits):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as collective:
             for optimizer in optimizers:
                 optimizer.step()
-        assert collective.call_count == 1
+        assert collective.call_count == mesh.ndim
         assert_identical(*(optimizer.grad_norm for optimizer in optimizers))
     assert [optimizer.skipped_steps for optimizer in optimizers] == [1, 1]
     return list(map(everything, models, optimizers, averages))

@@ -1,11 +1,12 @@
 """Runs the snippets of the README and the docs, each page's in order, and checks their links."""
 
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from processes import run_program, torchrun
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,21 +27,13 @@ def script_of(page):
     return "\n".join(parts)
 
 
-def run(page, folder, monkeypatch, launcher=()):
-    (folder / "page.py").write_text(script_of(page))
-    monkeypatch.setenv("PYTHONPATH", ":".join([str(ROOT), *sys.path]))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    result = subprocess.run(
-        [sys.executable, *launcher, "page.py"], cwd=folder, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=lambda page: page.name)
-def test_snippets_run(page, tmp_path, monkeypatch):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    on_loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    run(page, tmp_path, monkeypatch, torchrun + on_loopback if page.name == "distributed.md" else ())
+def test_snippets_run(page, tmp_path):
+    if page.name == "distributed.md":
+        (tmp_path / "page.py").write_text(script_of(page))
+        torchrun("page.py", folder=tmp_path)
+    else:
+        run_program(script_of(page), tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

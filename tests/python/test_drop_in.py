@@ -77,7 +77,7 @@ def test_hooks_fire_once_and_the_closures_loss_comes_back(sparse):
         copy.deepcopy,
         pytest.param(
             lambda x: pickle.loads(pickle.dumps(x)),
-            marks=pytest.mark.not_on_the_stand_in("a pickle holds the true device"),
+            marks=pytest.mark.real_gpu("a pickle holds the true device"),
         ),
     ],
     ids=["copy", "pickle"],

@@ -1,21 +1,19 @@
 """What is particular to Adafactor, Schedule-Free, Prodigy and a user's rule."""
 
-import contextlib
 import copy
 import io
 import math
 from typing import ClassVar
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-import stand_in
 import thalweg
 from forms import assert_identical, parameter, snapshot, step
 from peers import LAMB, PEERS, assert_on_path, params_of, train
 from thalweg import optim
+from warm_steps import no_waits
 
 BY_NAME = {peer.name: peer for peer in PEERS}
 FREE = BY_NAME["schedule-free-warm"]
@@ -141,29 +139,11 @@ def test_prodigy_does_not_count_a_step_with_no_gradient(device):
     )
 
 
-@contextlib.contextmanager
-def never_waiting():
-    if torch.cuda.is_available():
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return
-    stand_in.driver().stand_in_counts()  # Reading resets them.
-    reads = dict.fromkeys(
-        ["item", "tolist", "__float__", "__int__", "__bool__"], mock.Mock(side_effect=AssertionError)
-    )
-    with mock.patch.multiple(torch.Tensor, **reads):
-        yield
-    assert stand_in.driver().stand_in_counts().waits == 0
-
-
 def test_prodigy_never_waits_for_the_gpu(gpu):
     optimizer = optim.Prodigy(BY_NAME["prodigy"].params("cuda"), max_grad_norm=1.0)
     train(optimizer, 2)
-    first = optimizer.param_groups[0]["d"]
-    with never_waiting():
+    first = float(optimizer.param_groups[0]["d"])
+    with no_waits():
         for _ in range(4):
             optimizer.step()
     assert optimizer.param_groups[0]["d"].is_cuda

@@ -223,7 +223,11 @@ def test_layouts_threads_and_instruction_sets_change_no_bit(peer, dtype, options
 @for_peers()
 @pytest.mark.parametrize(("dtype", "options"), STORAGES)
 def test_a_gpu_keeps_to_the_cpus_path(peer, dtype, options, gpu):
-    ours, theirs = (peer.make(peer.params(device, dtype)[:2], **options) for device in ("cuda", "cpu"))
+    # By default each device iterates in the dtype that is fast on it.
+    alike = {"ns_dtype": "bfloat16"} if peer.name == "muon" else {}
+    ours, theirs = (
+        peer.make(peer.params(device, dtype)[:2], **options, **alike) for device in ("cuda", "cpu")
+    )
     for optimizer in (ours, theirs):
         train(optimizer, 4)
     assert_on_path(
@@ -240,18 +244,34 @@ def test_one_optimizer_may_span_the_cpu_and_a_gpu(peer, gpu):
     assert_on_path(spread, alone, peer.params(), peer.tolerance)
 
 
-@for_peers(lambda peer: peer.name in ("adafactor", "schedule-free-warm", "prodigy"))
-def test_a_captured_step_replays(peer, gpu):
-    captured, plain = (peer.make(peer.params("cuda"), max_grad_norm=5.0) for _ in range(2))
-    for optimizer in (captured, plain):
+@for_peers()
+@pytest.mark.parametrize(("dtype", "options"), STORAGES[:2])
+def test_a_captured_step_replays_between_eager_ones(peer, dtype, options, gpu):
+    def run(captured):
+        model = nn.ParameterList(peer.params("cuda", dtype)[:2])
+        lr = torch.tensor(1.0 if peer.name == "prodigy" else 0.01, device="cuda")
+        optimizer = peer.make(model.parameters(), lr=lr, max_grad_norm=5.0, **options)
+        average = thalweg.SWA(model, optimizer, every=2)
         train(optimizer, 1)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured.step()
-    for _ in range(3):
-        graph.replay()
-        plain.step()
-    assert_identical(on_cpu(captured), on_cpu(plain))
+        take_step = optimizer.step
+        if captured:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                optimizer.step()
+            take_step = graph.replay
+        optimizer.step()
+        for factor in (-1, 1, math.nan):
+            lr *= 0.9
+            model[0].grad *= factor
+            take_step()
+        saved = optimizer.state_dict()["param_groups"][0]
+        return (
+            on_cpu(optimizer),
+            average.state_dict()["weights"],
+            [saved.get(key, 0) for key in ("k", "d", "skipped_steps")],
+        )
+
+    assert_identical(run(True), run(False))
 
 
 @for_peers()

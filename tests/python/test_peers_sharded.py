@@ -15,18 +15,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import thalweg
 from forms import assert_identical, parameter
 from peers import PEERS, assert_on_path, for_peers
-from ranks import Ranks
 from test_distributed import give_gradients, network, sharded, train, whole
 from thalweg import optim
 
 BY_NAME = {peer.name: peer for peer in PEERS}
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    pool = Ranks(tmp_path_factory)
-    yield pool
-    pool.close()
 
 
 def make(name, model, **options):

@@ -1,16 +1,12 @@
 """A grid split between two gloo ranks. pytest runs this file again as each rank's script."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from processes import run_program, torchrun
 from thalweg import Plane, Surface
 from thalweg.plane import _ranks
 
@@ -29,18 +25,9 @@ def bn_loader():
     return torch.utils.data.DataLoader(DATA, 8, shuffle=True)
 
 
-def torchrun(*arguments):
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None
-    command = [sys.executable, *launch, *map(str, arguments)]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment, check=False)
-    assert run.returncode == 0, run.stderr
-    return run.stdout
-
-
 def test_ranks_share_a_grid(tmp_path):
-    assert torchrun(__file__, tmp_path).count("passed") == 2
+    program = "import pathlib, test_plane_ranks; test_plane_ranks.on_each_rank(pathlib.Path())"
+    assert run_program(program, tmp_path, ranks=2).count("passed") == 2
 
 
 def test_the_command_splits_and_one_rank_writes(tmp_path):
@@ -109,9 +96,4 @@ def on_each_rank(folder):
                 evaluate()
     dist.barrier()
     assert np.array_equal(evaluate(), alone)
-    dist.destroy_process_group()
     print("passed")
-
-
-if __name__ == "__main__":
-    on_each_rank(Path(sys.argv[1]))

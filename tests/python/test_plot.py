@@ -3,7 +3,6 @@
 import html
 import itertools
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -194,9 +193,7 @@ def test_damaged_json_names_the_place(tmp_path, old, new, error):
         Surface.load(tmp_path / "bad.json")
 
 
-needs_chromium = pytest.mark.skipif(
-    not shutil.which("chromium") and os.environ.get("CI") != "true", reason="no chromium"
-)
+needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
 
 
 def seen_in_browser(surface, probe, folder):

@@ -204,7 +204,7 @@ def test_a_nan_gradient_spoils_its_own_element_alone(form, bits, device):
         step(optimizer, grad)
     assert weights.isnan().nonzero().tolist() == [[0, 3]]
     moved = (1 - weights.detach()).nan_to_num()
-    assert moved[0].sum() == pytest.approx(moved[1].sum().item(), rel=0.05)
+    assert moved[0].sum().item() == pytest.approx(moved[1].sum().item(), rel=0.05)
 
 
 @every_form

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
+from forms import FORMS, assert_identical, every_form, for_forms, parameter, snapshot, step
 from thalweg import optim
 
 STORAGES = [
@@ -58,12 +58,17 @@ def test_a_resumed_run_is_identical(form, dtype, bits, device):
     assert second.skipped_steps == 1
 
 
-@for_forms(lambda form: form.in_pytorch)
-@pytest.mark.parametrize("path", ["loop", "foreach", "fused"])
+@pytest.mark.parametrize(
+    ("form", "path"),
+    [
+        pytest.param(form, path, id=f"{path}-{form.name}")
+        for form in FORMS
+        for path in ("loop", "foreach", "fused")
+        if form.in_pytorch and (path != "fused" or form.rule in ("SGD", "Adam", "AdamW"))
+    ],
+)
 @pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 def test_a_run_passes_to_pytorch_and_back(form, path, device):
-    if path == "fused" and form.rule not in ("SGD", "Adam", "AdamW"):
-        pytest.skip("PyTorch has no fused form on every device")
     options = {"fused": True} if path == "fused" else {"foreach": path == "foreach"}
     weights = parameter(torch.randn(SHAPE), device)
     straight = form.make_stock([parameter(weights, device)])

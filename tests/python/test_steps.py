@@ -16,6 +16,7 @@ DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.real_gpu("the C++ tests do this on the mock")
 def test_every_size_at_every_misalignment(dtype, device, instruction_set):
     cases = list(itertools.product(range(1, 131), range(64 // dtype.itemsize)))
     memory = torch.zeros(len(cases), 192, dtype=dtype, device=device)
@@ -38,6 +39,7 @@ def test_empty_tensors(sizes, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 32), (torch.bfloat16, 8)])
+@pytest.mark.real_gpu("it takes hours there")
 def test_more_than_two_billion_elements(dtype, bits, device):
     weights = nn.Parameter(torch.zeros(2**31 + 8, dtype=dtype, device=device))
     weights.grad = torch.ones_like(weights)

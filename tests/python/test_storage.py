@@ -9,7 +9,9 @@ from examples.fashion_precision import bytes_per_parameter
 from forms import assert_identical, every_form, for_forms, parameter, snapshot, step
 from thalweg import optim
 
-thousands_of_steps = pytest.mark.not_on_the_stand_in("it takes minutes there")
+thousands_of_steps = pytest.mark.real_gpu(
+    "the mock is slow, and other tests show that it gives the CPU's bits"
+)
 
 both_widths = pytest.mark.parametrize("bits", [32, 8])
 
@@ -22,6 +24,7 @@ def repeat(optimizer, steps, grad):
 
 @both_widths
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@thousands_of_steps
 def test_small_updates_are_not_dropped(dtype, bits, device):
     weights = parameter(torch.ones(64, 64), device, dtype)
     repeat(optim.Adam([weights], lr=1e-4, state_bits=bits), 1000, 1.0)
@@ -30,6 +33,7 @@ def test_small_updates_are_not_dropped(dtype, bits, device):
 
 @both_widths
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@thousands_of_steps
 def test_weight_decay_is_not_dropped(dtype, bits, device):
     weights = parameter(torch.ones(64, 64), device, dtype)
     repeat(optim.AdamW([weights], lr=1e-3, weight_decay=0.1, state_bits=bits), 1000, 0.0)
@@ -106,24 +110,25 @@ def gradients(case):
 @for_forms(
     lambda form: not form.known or form.name in ("momentum", "difference", "adagrad", "adadelta", "amsgrad")
 )
-@pytest.mark.parametrize("case", [spread, falling, tiny, steady])
 @thousands_of_steps
-def test_8_bit_state_keeps_to_the_float32_path(form, case, device):
+def test_8_bit_state_keeps_to_the_float32_path(form, device):
+    cases = [spread, falling, tiny, steady]
     options = {"eps": 1e-8} if "eps" in form.options else {}
-    params = [parameter(torch.zeros(32, 128), device) for _ in range(2)]
+    params = [parameter(torch.zeros(32 * len(cases), 128), device) for _ in range(2)]
     optimizer = form.make(
         [{"params": [params[0]], "state_bits": 8}, {"params": [params[1]]}], weight_decay=0, **options
     )
-    path = torch.zeros(3001, 2, 32, 128, device=device)
-    for number, grad in enumerate(gradients(case), 1):
-        params[0].grad = params[1].grad = grad.to(device)
+    last, longest = torch.zeros(2, 2, len(cases), 32, 128, device=device)
+    for grads in zip(*map(gradients, cases), strict=True):
+        params[0].grad = params[1].grad = torch.cat(grads).to(device)
         optimizer.step()
-        torch.stack([param.detach() for param in params], out=path[number])
-    narrow, wide = path[-1]
-    # Column by column, or elements with small gradients could be lost unseen beside their neighbours.
-    assert ((narrow - wide).norm(dim=0) < 0.12 * wide.norm(dim=0)).all()
-    longest = path.diff(dim=0).abs().amax(dim=(0, 2))
-    assert (longest[0] < 3 * longest[1]).all()
+        now = torch.stack([param.detach() for param in params]).view_as(last)
+        torch.maximum(longest, last.sub_(now).abs_(), out=longest)
+        last = now
+    for case, narrow, wide, steps in zip(cases, *last, longest.amax(dim=2).unbind(1), strict=True):
+        # Column by column, or elements with small gradients could be lost unseen beside their neighbours.
+        assert ((narrow - wide).norm(dim=0) < 0.12 * wide.norm(dim=0)).all(), case
+        assert (steps[0] < 3 * steps[1]).all(), case
 
 
 def column(size):
@@ -176,6 +181,7 @@ def test_channels_last_filters_step_as_contiguous_ones_do(shape, dtype, device):
     assert_identical(*results)
 
 
+@thousands_of_steps
 def test_a_second_moment_follows_its_gradient_down_beside_one_that_stays(device):
     weights = parameter(torch.zeros(32, 128), device)
     optimizer = optim.Adam([weights], state_bits=8)

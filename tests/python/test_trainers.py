@@ -108,7 +108,7 @@ def test_accelerate(tmp_path):
     assert_identical(outcome(*run(3, STEPS)), straight)
 
 
-@pytest.mark.not_on_the_stand_in("Dynamo does not compile under a dispatch mode")
+@pytest.mark.real_gpu("Dynamo does not compile under a dispatch mode")
 def test_a_compiled_training_step(device):
     def run(compile_step):
         model = Regression().to(device)

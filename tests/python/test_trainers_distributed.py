@@ -1,10 +1,8 @@
-"""The integrations on two ranks, under torchrun."""
-
-import subprocess
-import sys
-from pathlib import Path
+"""The integrations on two ranks."""
 
 import pytest
+
+from processes import run_program
 
 HUGGING_FACE = """
 import os, sys, torch, thalweg
@@ -24,7 +22,7 @@ def run(folder, resume=None):
 assert_identical(run("straight"), run("resumed", "straight/checkpoint-3"))
 """
 LIGHTNING = """
-import sys, torch, lightning
+import torch, lightning
 from torch.distributed.fsdp import fully_shard
 from test_with_lightning import Averaging, ModelCheckpoint, Module, assert_identical, average_checkpoints, fit
 
@@ -41,34 +39,24 @@ def run(*callbacks, **options):
     fit(Sharded(), averaging := Averaging(), *callbacks, **options)
     return averaging.state_dict()
 
-is_sharded = sys.argv[1] == "fsdp2"
-straight = run(ModelCheckpoint(".", "{epoch}", save_top_k=-1))
-assert_identical(run(resume="epoch=0.ckpt"), straight)
-if torch.distributed.get_rank() == 0:
-    is_sharded = False
-    average_checkpoints(["epoch=1.ckpt"], "whole.ckpt")
-    loaded = Sharded.load_from_checkpoint("whole.ckpt")
-    assert_identical(dict(loaded.state_dict()), straight["average"]["weights"])
+for is_sharded in (False, True):
+    folder = "fsdp2" if is_sharded else "ddp"
+    straight = run(ModelCheckpoint(folder, "{epoch}", save_top_k=-1))
+    assert_identical(run(resume=f"{folder}/epoch=0.ckpt"), straight)
+    if torch.distributed.get_rank() == 0:
+        is_sharded = False
+        average_checkpoints([f"{folder}/epoch=1.ckpt"], f"{folder}.ckpt")
+        loaded = Sharded.load_from_checkpoint(f"{folder}.ckpt")
+        assert_identical(dict(loaded.state_dict()), straight["average"]["weights"])
+    torch.distributed.barrier()
 """
 
 
 @pytest.mark.parametrize(
-    ("library", "script", "way"),
-    [
-        ("transformers", HUGGING_FACE, "ddp"),
-        ("lightning", LIGHTNING, "ddp"),
-        ("lightning", LIGHTNING, "fsdp2"),
-    ],
-    ids=["transformers-ddp", "lightning-ddp", "lightning-fsdp2"],
+    ("library", "script"),
+    [("transformers", HUGGING_FACE), ("lightning", LIGHTNING)],
+    ids=["transformers", "lightning"],
 )
-def test_an_average_is_saved_and_resumed(library, script, way, tmp_path, monkeypatch):
+def test_an_average_is_saved_and_resumed(library, script, tmp_path):
     pytest.importorskip(library)
-    (tmp_path / "run.py").write_text(script)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    on_loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    result = subprocess.run(
-        [*torchrun, *on_loopback, "run.py", way], cwd=tmp_path, capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0, result.stderr
+    run_program(script, tmp_path, ranks=2)

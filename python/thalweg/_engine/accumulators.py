@@ -5,7 +5,9 @@ from collections.abc import Container
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from thalweg._engine.pinned import pinned_zeros
 from thalweg._engine.tensors import local, working_dtype
 
 _dropped_in_a_capture: list[object] = []
@@ -31,18 +33,42 @@ class Accumulators:
 
     def fit(self, index: int) -> Tensor:
         """Return an accumulator, first making or converting it if its parameter has moved."""
-        weight, old = local(self.params[index]).detach(), self.accumulators[index]
-        dtype = working_dtype(weight.dtype)
-        pinned = self.on_cpu and weight.is_cuda
-        device = torch.device("cpu") if pinned else weight.device
-        if old is not None and (old.dtype, old.device) == (dtype, device) and (not pinned or old.is_pinned()):
-            return old
-        if old is not None:
-            self.wait_for_gpus()
-        with torch.inference_mode(mode=False):
-            new = torch.zeros_like(weight, dtype=dtype, device=device, pin_memory=pinned)
-            self.accumulators[index] = new if old is None or old.is_meta else new.copy_(old)
-        return new
+        if not self._fits(index):
+            with torch.inference_mode(mode=False):
+                for number, new in self._made_with(index).items():
+                    if (old := self.accumulators[number]) is not None and not old.is_meta:
+                        self.wait_for_gpus()
+                        new.copy_(old)
+                    self.accumulators[number] = new
+        accumulator = self.accumulators[index]
+        assert accumulator is not None
+        return accumulator
+
+    def _is_pinned(self, index: int) -> bool:
+        return self.on_cpu and self.params[index].is_cuda
+
+    def _fits(self, index: int) -> bool:
+        param, old = self.params[index], self.accumulators[index]
+        if old is None or old.dtype != working_dtype(param.dtype):
+            return False
+        return old.is_pinned() if self._is_pinned(index) else old.device == param.device
+
+    def _made_with(self, index: int) -> dict[int, Tensor]:
+        """New accumulators by index. All that must be pinned are made together, as one allocation."""
+
+        def zeros(number: int, device: str | None = None) -> Tensor:
+            weight = local(self.params[number]).detach()
+            return torch.zeros_like(weight, dtype=working_dtype(weight.dtype), device=device)
+
+        if not self._is_pinned(index):
+            return {index: zeros(index)}
+        wanted = [
+            number
+            for number, param in enumerate(self.params)
+            if self._is_pinned(number) and not is_lazy(param) and not self._fits(number)
+        ]
+        made = pinned_zeros([zeros(number, "meta") for number in wanted], self.params[index].get_device())
+        return dict(zip(wanted, made, strict=True))
 
     def part(self, indices: list[int], counts: Tensor) -> "Accumulators":
         """A view of some of the parameters, ready to be sampled."""
@@ -61,6 +87,10 @@ class Accumulators:
         if self.on_cpu:
             for device in {param.device for param in self.params if param.is_cuda}:
                 torch.cuda.synchronize(device)
+
+    def __getstate__(self) -> object:
+        self.wait_for_gpus()
+        return object.__getstate__(self)
 
     def __del__(self) -> None:
         if not self.on_cpu or not torch.cuda.is_initialized():

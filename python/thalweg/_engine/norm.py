@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thalweg._engine import shards
+from thalweg._engine.collectives import all_reduce, groups_of, is_distributed
 
 NormGroup = dist.ProcessGroup | Literal["local"] | None
 
@@ -30,7 +30,7 @@ class GlobalNorm:
             )
         self.group = group
         self._meshes: list[Any] = []
-        self._mesh_groups: list[dist.ProcessGroup] = []
+        self._mesh_groups: list[list[dist.ProcessGroup]] = []
         self._parts = torch.empty(0, dtype=torch.float64, device="cpu")
         self._agreed = group is not None
         self._pieces: list[Tensor] = []
@@ -68,15 +68,15 @@ class GlobalNorm:
         """See `Control::exchange_sums`."""
         if mesh >= 0:
             self._find_groups()
-            dist.all_reduce(sums, group=self._mesh_groups[mesh])
+            all_reduce(sums, self._mesh_groups[mesh])
         elif isinstance(self.group, dist.ProcessGroup):
-            dist.all_reduce(sums, group=self.group)
+            all_reduce(sums, [self.group])
         elif not self._agreed:
             self._agreed = _ranks_agree(sums[1].item(), "Prodigy")
 
     def plan(self, device: torch.device) -> tuple[Tensor | None, Callable[[], None] | None]:
         """Return room for the parts and the call that reduces them, or Nones if this process has it all."""
-        if not (dist.is_available() and dist.is_initialized()):
+        if not is_distributed():
             return None, None
         if self._agreed and not self._meshes and not isinstance(self.group, dist.ProcessGroup):
             return None, None
@@ -94,7 +94,7 @@ class GlobalNorm:
         """The norm over all those pieces and all ranks. It starts afresh."""
         pieces, self._pieces = [piece.to(device) for piece in self._pieces], []
         parts = torch.nn.utils.rnn.pad_sequence(pieces, batch_first=True).sum(0)
-        if dist.is_available() and dist.is_initialized():
+        if is_distributed():
             self._find_groups()
             self._reduce(parts)
         return parts.sum().sqrt()
@@ -104,9 +104,9 @@ class GlobalNorm:
 
     def _find_groups(self) -> None:
         for mesh in self._meshes[len(self._mesh_groups) :]:
-            self._mesh_groups.append(self._group_of(mesh))
+            self._mesh_groups.append(self._groups_of(mesh))
 
-    def _group_of(self, mesh: Any) -> dist.ProcessGroup:
+    def _groups_of(self, mesh: Any) -> list[dist.ProcessGroup]:
         if isinstance(self.group, dist.ProcessGroup):
             shared = set(mesh.mesh.flatten().tolist()) & set(dist.get_process_group_ranks(self.group))
             if len(shared) > 1:
@@ -114,15 +114,16 @@ class GlobalNorm:
                     f"grad_norm_group and a DTensor's mesh both hold ranks {sorted(shared)}, which would "
                     "be counted twice. Meshes are covered already: name only ranks that hold other parameters"
                 )
-        return shards.group_of(mesh)
+        return groups_of(mesh)
 
     def _reduce(self, parts: Tensor) -> None:
-        for index, group in enumerate(self._mesh_groups, 1):
-            dist.all_reduce(parts[index], group=group)
+        for index, groups in enumerate(self._mesh_groups, 1):
+            all_reduce(parts[index], groups)
         if isinstance(self.group, dist.ProcessGroup):
-            total = parts.sum()  # The ranks of that group may have different meshes.
-            dist.all_reduce(total, group=self.group)
-            parts.zero_()[0] = total
+            for part in parts[1:]:  # The ranks of that group may have different meshes.
+                parts[0].add_(part)
+                part.zero_()
+            all_reduce(parts[0], [self.group])
 
     def _exchange(self, parts: Tensor) -> None:
         self._reduce(parts)

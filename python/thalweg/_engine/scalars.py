@@ -11,8 +11,8 @@ from thalweg import _core
 class Scalars:
     """The engine advances them on its own device, and the groups show them.
 
-    There they are Python numbers, or on a GPU 0-d tensors, so that no step waits. What is put in a group
-    counts.
+    There they are Python numbers. On a GPU they are views of its own, so that no step waits or allocates, and
+    a replayed graph updates them. What is put in a group counts.
     """
 
     def __init__(self, rule: str, *, shared: bool) -> None:
@@ -43,7 +43,7 @@ class Scalars:
 
     def show(self, groups: list[dict[str, Any]]) -> None:
         on_gpu = self._numbers.is_cuda
-        rows = [row.unbind() for row in self._numbers.clone()] if on_gpu else self._numbers.tolist()
+        rows = [row.unbind() for row in self._numbers] if on_gpu else self._numbers.tolist()
         for index, group in enumerate(groups):
             row = dict(zip(self.names, rows[0 if self._shared else index], strict=False))
             group.update(row if on_gpu else self.plain(row))

@@ -1,12 +1,10 @@
 """Where a DTensor's local shard lies, and how state is laid out beside it."""
 
 import array
-import functools
 import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from thalweg import _core
@@ -55,28 +53,26 @@ def shard_of(tensor: Any, like: Any) -> Tensor:
     return shard if type(shard) is Tensor or not hasattr(shard, "wait") else shard.wait()
 
 
-def group_of(mesh: Any) -> dist.ProcessGroup:
-    """One process group over all of a mesh. All its ranks must call this."""
-    if mesh.ndim == 1:
-        return mesh.get_group()  # type: ignore[no-any-return]
-    return _group_of_ranks(dist.group.WORLD, tuple(sorted(mesh.mesh.flatten().tolist())))  # type: ignore[no-any-return]
-
-
-@functools.cache
-def _group_of_ranks(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> Any:
-    return (
-        world if len(ranks) == world.size() else dist.new_group(list(ranks), use_local_synchronization=True)
-    )
-
-
 def placed_like(param: Any, shard: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Wrap this rank's shard of a tensor of this global shape, which is cut as the parameter is."""
     if not is_sharded(param):
         return shard
+    # `from_local` would move a shard that is offloaded to the CPU, so it is given only one with no memory.
     stride = torch.empty(shape, device="meta").stride()
-    return type(param).from_local(  # type: ignore[no-any-return]
-        shard, param.device_mesh, param.placements, run_check=False, shape=torch.Size(shape), stride=stride
+    outline = torch.empty_like(shard, device="meta")
+    spec = (
+        type(param)
+        .from_local(
+            outline,
+            param.device_mesh,
+            param.placements,
+            run_check=False,
+            shape=torch.Size(shape),
+            stride=stride,
+        )
+        ._spec
     )
+    return type(param)(shard.detach(), spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
 def cut_like(param: Any, tensor: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from thalweg import _core
 from thalweg._engine import shards
 from thalweg._engine.accumulators import Accumulators
+from thalweg._engine.collectives import is_distributed
 from thalweg._engine.norm import GlobalNorm
 from thalweg._engine.scalars import Scalars
 from thalweg._engine.shards import Place
@@ -106,6 +106,11 @@ class _Control:
     outcome: Tensor | None = None
 
 
+def _scalar_on(device: torch.device, value: Tensor | None) -> Tensor | None:
+    """The engine reads any floating dtype, so a GradScaler's tensors need no copy."""
+    return None if value is None else value.to(device, None if value.is_floating_point() else torch.float32)
+
+
 class Driver:
     """Holds the engine and the report of its steps. A copy keeps only the report."""
 
@@ -151,6 +156,9 @@ class Driver:
             optimizer._hand_over(handed_over)
 
         # What is decided once for the step lives on one device, a GPU if there is one, so that none waits.
+        if not written and optimizer is not None:  # A rank with no gradient still joins the collectives.
+            params = (param for group in work.groups for param in group["params"])
+            gpu = next((param.get_device() for param in params if param.is_cuda), gpu)
         if gpu >= 0 and self.report.get_device() != gpu:
             self.report = self.report.to(torch.device("cuda", gpu))
         home = self.report.device
@@ -158,8 +166,8 @@ class Driver:
             average.counts = average.counts.to(home)
         control = _Control(
             self.report,
-            None if work.grad_scale is None else work.grad_scale.to(home, torch.float64),
-            None if work.found_inf is None else work.found_inf.to(home, torch.float32),
+            _scalar_on(home, work.grad_scale),
+            _scalar_on(home, work.found_inf),
             work.averages,
             work.decided,
             work.is_first_piece,
@@ -169,7 +177,7 @@ class Driver:
                 control.norm_parts, control.exchange = optimizer._norm.plan(home)
             if work.measures_norm:
                 control.norm_parts = optimizer._norm.room_for_more(home)
-            if dist.is_available() and dist.is_initialized():
+            if is_distributed():
                 control.exchange_sums = optimizer._norm.exchange_sums
         if work.only_decides:
             control.outcome = torch.empty(2, dtype=torch.float64, device=home)

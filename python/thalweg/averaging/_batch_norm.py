@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from thalweg._engine import modules, shards
+from thalweg._engine import modules
+from thalweg._engine.collectives import all_reduce, groups_of
 from thalweg._engine.loan import Loan, lent
 from thalweg._engine.tensors import mark_written
 from thalweg._uninterrupted import uninterrupted
@@ -55,8 +56,7 @@ def update_bn(
     """
     if not batch_norm_layers(model):
         return
-    if process_group is None:
-        process_group = _group_of(model)
+    groups = _groups_of(model) if process_group is None else [process_group]
     model = modules.unwrapped(model)
     frozen = frozen_layers(model)
     recount = Recount(
@@ -65,7 +65,7 @@ def update_bn(
     with lent(model, model.parameters(), recount.attach) as loan, torch.no_grad():
         loan.to_training()
         recount.gather(loader)
-    recount.settle(process_group)
+    recount.settle(groups)
     with _all_at_once(recount):
         pass
 
@@ -139,11 +139,11 @@ class Recount:
             for tally in self._counted:
                 tally.stop()
 
-    def settle(self, process_group: "dist.ProcessGroup | None" = None) -> None:
+    def settle(self, groups: "Sequence[dist.ProcessGroup]" = ()) -> None:
         for tally in self._counted:
             tally.add_up()
-            if process_group is not None:
-                tally.add_other_ranks(process_group)
+            if groups:
+                tally.add_other_ranks(groups)
         if self._counted and not any(tally.batches for tally in self._counted):
             raise ValueError(
                 "no batch reached a batch-norm layer: the loader is empty, or is an iterator that is used up"
@@ -171,17 +171,17 @@ class Recount:
         return written
 
 
-def _group_of(model: nn.Module) -> "dist.ProcessGroup | None":
+def _groups_of(model: nn.Module) -> "list[dist.ProcessGroup]":
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
-            return module.process_group
+            return [module.process_group]
     if sharded := modules.sharded_modules(model):
         if not hasattr(type(sharded[0]), "reshard"):
-            return sharded[0].process_group  # type: ignore[no-any-return]
+            return [sharded[0].process_group]
         modules.reshard(model)
         mesh = next(param.device_mesh for param in model.parameters() if hasattr(param, "device_mesh"))
-        return shards.group_of(mesh)
-    return None
+        return groups_of(mesh)
+    return []
 
 
 def _input_of(batch: Any) -> Tensor:
@@ -248,9 +248,9 @@ class _Tally:
             self._sums.view(-1).addmv_(rows.T, self._shares[1])
             self._waiting, self._sizes = [], []
 
-    def add_other_ranks(self, group: "dist.ProcessGroup | None") -> None:
+    def add_other_ranks(self, groups: "Sequence[dist.ProcessGroup]") -> None:
         both = torch.cat([self._sums.flatten(), self._sums.new_tensor([self._examples, self.batches])])
-        dist.all_reduce(both, group=group)
+        all_reduce(both, groups)
         self._sums.copy_(both[:-2].view(2, -1))
         self._examples, self.batches = (int(count) for count in both[-2:])
 

@@ -180,6 +180,9 @@ class InBackward:
             shard = local(grad)
             if shard.is_cuda:
                 step.streams.add(torch.cuda.current_stream(shard.device))
+            elif is_sharded(grad) and grad.device_mesh.device_type == "cuda":  # type: ignore[attr-defined]
+                # FSDP2 has offloaded it, and in PyTorch 2.10 and 2.11 has not waited for the copy.
+                torch.cuda.current_stream().synchronize()
             if step.witness is None or param.numel() < step.witness.param.numel():
                 witness, step.witness = step.witness, Witness(param, grad)
                 if witness is None:

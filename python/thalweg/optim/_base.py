@@ -174,7 +174,8 @@ class Optimizer(WithRule):
         work = self._work(self._sampling())
         found_inf = getattr(self, "found_inf", None)
         work.grad_scale = getattr(self, "grad_scale", None)
-        work.found_inf = found_inf if found_inf is None else torch.as_tensor(found_inf)
+        # With no gradients to check, GradScaler gives the number 0.
+        work.found_inf = torch.as_tensor(found_inf) if isinstance(found_inf, Tensor) or found_inf else None
         try:
             self._run(work)
         except BaseException:

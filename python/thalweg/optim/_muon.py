@@ -107,8 +107,7 @@ class Muon(TensorRule, torch.optim.Muon):
             self.param_groups.pop()
             raise
 
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
+    def _check_own_options(self, group: Group) -> None:
         steps, coefficients = group["ns_steps"], group["ns_coefficients"]
         checks = {
             "momentum": (0 <= group["momentum"] <= 1, "in [0, 1]"),

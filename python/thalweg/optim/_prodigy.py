@@ -22,7 +22,8 @@ class Prodigy(Optimizer):
     """Prodigy, a variant of Adam that estimates its own learning rate (Mishchenko and Defazio 2024).
 
     It takes the arguments and checkpoints of `prodigyopt.Prodigy`. Each parameter group shows the estimate as
-    `group["d"]`, which on a GPU is a 0-d tensor. Under ZeRO or pipeline parallelism, pass `grad_norm_group`.
+    `group["d"]`, which on a GPU is a 0-d tensor that each step updates in place. Under ZeRO or pipeline
+    parallelism, pass `grad_norm_group`.
 
     Args:
         lr: A multiplier of the estimated learning rate. Leave it at 1, or let a scheduler decay it.

@@ -30,7 +30,12 @@ class WithRule(torch.optim.Optimizer):
         return group
 
     def _check_group(self, group: Group) -> None:
+        """This reads options that are tensors on a GPU, so a step leaves it to the engine."""
         _core.check_group(self._rule, self._engine_group(group))
+        self._check_own_options(group)
+
+    def _check_own_options(self, group: Group) -> None:
+        """Those that the engine does not read."""
 
     def _loaded_group(self, saved: Group) -> Group:
         """A saved group's options under our names."""

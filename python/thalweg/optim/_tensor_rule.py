@@ -125,7 +125,7 @@ class TensorRule(Optimizer):
 
     def _run(self, work: Work) -> None:
         for group in self.param_groups:
-            self._check_group(group)
+            self._check_own_options(group)
         self._handed_over.clear()
         outcome = self._driver.run(dataclasses.replace(work, averages=[], only_decides=True, gradients={}))
         factor, skip = (None, None) if outcome is None else outcome

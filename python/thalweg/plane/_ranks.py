@@ -13,6 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from thalweg._engine.collectives import is_distributed
+
 WARN_AFTER_SECONDS = 15.0
 PATIENCE_SECONDS = 600.0
 
@@ -70,7 +72,7 @@ class Ranks:
 @contextlib.contextmanager
 def meeting(split: bool) -> Iterator[Ranks]:
     """Wait for all ranks. An error on one of them inside the block becomes an error on all."""
-    if not (split and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    if not (split and is_distributed() and dist.get_world_size() > 1):
         yield Ranks()
         return
     world: Any = dist.group.WORLD
