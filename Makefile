@@ -5,31 +5,39 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python/bindings -type f)
 CPP_FILES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.hpp')
-CONFIGURE = .venv/bin/cmake -S . -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_FLAGS)
+FLAGS = -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DTHALWEG_WERROR=$(if $(CI),ON,OFF)
+CONFIGURE = .venv/bin/cmake -S . -G Ninja $(FLAGS)
+# pip and the C++ targets share build/cpp, so the library is compiled once.
+PIP_BUILD = --no-build-isolation -C build-dir=build/cpp $(FLAGS:-D%=-Ccmake.define.%)
 
-.PHONY: demo test test-cpp test-python sanitize lint format bench wheel clean
+.PHONY: demo test test-cpp test-python sanitize lint format bench benchmarks wheel clean
 
 demo: .venv/demo.stamp
 	.venv/bin/python -m examples.rules_demo
 	.venv/bin/python -m examples.plane_demo
 
-test: test-cpp test-python
+# The Python packages download while the C++ tests run.
+test:
+	$(MAKE) -j 2 test-cpp .venv/test.stamp
+	$(MAKE) test-python
 
-test-cpp: .venv/tools.stamp
+test-cpp: .venv/built.stamp
 	$(CONFIGURE) -B build/cpp -DTHALWEG_TESTS=ON
 	.venv/bin/cmake --build build/cpp
-	.venv/bin/ctest --test-dir build/cpp --output-on-failure
+	OMP_WAIT_POLICY=passive .venv/bin/ctest --test-dir build/cpp --output-on-failure -j $(shell nproc)
 
 test-python: .venv/test.stamp
 	$(CONFIGURE) -B build/cpp -DTHALWEG_TESTS=ON
-	.venv/bin/cmake --build build/cpp -t thalweg_stand_in
-	.venv/bin/python -m pytest
+	.venv/bin/cmake --build build/cpp -t thalweg_mock_driver
+	.venv/bin/python -m pytest -n auto --maxprocesses 8
 
+# The mock checks kernels' accesses itself, so the tests that only add kernels are left out.
 sanitize: .venv/tools.stamp
 	$(CONFIGURE) -B build/sanitize -DTHALWEG_TESTS=ON -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-	.venv/bin/cmake --build build/sanitize -t thalweg_tests
-	build/sanitize/tests/cpp/thalweg_tests --gtest_brief=1
+	.venv/bin/cmake --build build/sanitize -t thalweg_tests thalweg_every_rule
+	build/sanitize/tests/cpp/thalweg_tests --gtest_brief=1 --gtest_filter='-Filters.*/cuda:MockDriver.TheOrder*'
+	build/sanitize/tests/cpp/thalweg_every_rule cpu
 
 # Also needs clang-format and clang-tidy 14, and what the C++ examples and benchmarks need.
 lint: .venv/lint.stamp
@@ -44,13 +52,16 @@ format: .venv/lint.stamp
 	clang-format -i $(CPP_FILES)
 
 # The main step tables. For others: make bench BENCH="--all", or BENCH="--only rules --shapes gpt2"
-bench: .venv/demo.stamp
-	$(CONFIGURE) -B build/cpp -DTHALWEG_BENCHMARKS=ON
-	.venv/bin/cmake --build build/cpp -t thalweg_limit
+bench: .venv/demo.stamp benchmarks
 	.venv/bin/python -m benchmarks $(BENCH)
 
+benchmarks: .venv/built.stamp
+	$(CONFIGURE) -B build/cpp -DTHALWEG_BENCHMARKS=ON
+	.venv/bin/cmake --build build/cpp
+
 wheel: .venv/tools.stamp
-	.venv/bin/pip wheel . --no-deps --no-build-isolation -w dist -C build-dir=build/wheel
+	rm -rf dist
+	.venv/bin/pip wheel . --no-deps $(PIP_BUILD) -w dist
 
 clean:
 	rm -rf .venv build dist out
@@ -60,7 +71,11 @@ clean:
 	.venv/bin/pip install cmake ninja nanobind scikit-build-core
 	touch $@
 
-# One of the extras in pyproject.toml, with the package itself built in place.
-.venv/%.stamp: $(SOURCES) | .venv/tools.stamp
-	.venv/bin/pip install --no-build-isolation -C build-dir=build/python -e ".[$*]"
+.venv/built.stamp: $(SOURCES) | .venv/tools.stamp
+	.venv/bin/pip install --no-deps $(PIP_BUILD) -e .
+	touch $@
+
+# An extra of the package that is now installed. Most of it is never imported, so it is not byte-compiled.
+.venv/%.stamp: .venv/built.stamp
+	.venv/bin/pip install --no-compile "thalweg[$*]"
 	touch $@

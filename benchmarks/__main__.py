@@ -39,8 +39,11 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--rules", nargs="+", choices=steps.RULES, default=list(steps.RULES))
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--in-a-row", type=int, default=1, help="steps to time between waits for the GPU")
+    parser.add_argument(
+        "--in-a-row", type=int, help="steps to time between waits; by default 1, or 10 on a GPU"
+    )
     parser.add_argument("--compiled", action="store_true", help="on a GPU, also time torch.compile's steps")
+    parser.add_argument("--tiny", action="store_true", help="shrink the shapes, only to see that all runs")
     arguments = parser.parse_args()
     usual = ["lora", "resnet50", "gpt2"] if arguments.device == "cpu" else ["lora", "gpt2", "gpt2-large"]
     quick = arguments.device == "cpu" and not (arguments.only or arguments.all)
@@ -53,8 +56,9 @@ def main() -> None:
                 shapes,
                 arguments.rules,
                 arguments.rounds,
-                arguments.in_a_row,
+                arguments.in_a_row or (10 if arguments.device == "cuda" else 1),
                 arguments.compiled,
+                arguments.tiny,
             )
         )
 

@@ -1,4 +1,8 @@
-"""Fine-tunes a language model with each AdamW, and reports its loss, its times and its peak memory."""
+"""Fine-tunes a language model with each AdamW, and reports its loss, its times and its peak memory.
+
+A model from the Hub trains in a plain loop. `1b` and `tiny` are built from a config, and train under
+`Trainer` with clipping and an EMA.
+"""
 
 import argparse
 import concurrent.futures
@@ -19,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import thalweg
+from benchmarks import under_trainer
 from benchmarks.timing import describe_machine, print_table
 
 LENGTH = 64
@@ -132,7 +137,8 @@ def _loss(model: Any, rows: Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fine_tune", description=__doc__)
     parser.add_argument("--text", type=Path, help="a UTF-8 file; by default, Python's language reference")
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", help="by default distilbert/distilgpt2, or 1b on a GPU")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each optimizer under the Trainer")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--peer-steps", type=int, default=10, help="for the optimizers that are only timed")
@@ -144,13 +150,18 @@ def main() -> None:
 
     reference = "\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
     text = arguments.text.read_text("utf-8-sig") if arguments.text else re.sub(" +", " ", reference)
+    arguments.model = arguments.model or ("1b" if arguments.device == "cuda" else "distilbert/distilgpt2")
+    print(describe_machine(arguments.device))
+    if arguments.model in under_trainer.SIZES:
+        under_trainer.compare(arguments.model, arguments.device, text, arguments.rounds)
+        return
+
     tokens = torch.tensor(AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids)
     if len(tokens) < (least := (HELD_OUT + BATCH) * LENGTH):
         parser.error(f"the text has {len(tokens)} tokens; it needs {least} or more")
     rows = tokens.unfold(0, LENGTH, LENGTH)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
-    print(describe_machine(arguments.device))
     untrained = _loss(AutoModelForCausalLM.from_pretrained(arguments.model).eval(), rows[:HELD_OUT])
     print(f"The held-out loss starts at {untrained:.4f}.")
     # A process for each mode gives each its own peak.

@@ -14,7 +14,7 @@ _MAX_STREAMS = 8
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(os.environ.get("THALWEG_LIMIT", "build/cpp/benchmarks/cpp/libthalweg_limit.so"))
+    return ctypes.CDLL(os.environ.get("THALWEG_BUILD", "build/cpp") + "/benchmarks/cpp/libthalweg_limit.so")
 
 
 def limit(jobs: Sequence[Sequence[Tensor]]) -> Callable[[], None]:

@@ -1,6 +1,7 @@
 """Adafactor, Schedule-Free, Prodigy and Muon, beside the packages that they match."""
 
 import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,14 @@ from torch import Tensor
 
 import thalweg
 from benchmarks.limit import limit
-from benchmarks.steps import Bench, Row
+from benchmarks.steps import Bench, Contenders, Row
 from benchmarks.tensors import Model
 from benchmarks.timing import print_table
 
 Passes = Callable[[Tensor, Tensor, dict[str, Tensor]], list[list[Tensor]]]
 """From a gradient, its weight and its state: the arrays of each loop, whose first is only read."""
 
+_CHECKED = 20  # The first tensors.
 ABSOLUTE = {"lr": 1e-3, "scale_parameter": False, "relative_step": False}
 RULES: dict[str, tuple[str, dict[str, Any], Passes]] = {
     "Adafactor": ("torch.optim.Adafactor", {}, lambda g, w, _: [[g], [g], [w], [g, w]]),
@@ -39,14 +41,14 @@ RULES: dict[str, tuple[str, dict[str, Any], Passes]] = {
 
 def _check(ours: Model, theirs: Model, starts: list[Tensor], tolerance: float) -> None:
     for mine, other, start in zip(ours.weights, theirs.weights, starts, strict=False):
-        if not (mine - other).norm() <= tolerance * (other - start).norm():
+        if not (mine.cpu() - other.cpu()).norm() <= tolerance * (other.cpu() - start.cpu()).norm():
             raise AssertionError(f"a tensor of shape {tuple(mine.shape)} is off its reference's path")
 
 
 def _pair(models: list[Model], path: str, options: dict[str, Any], tolerance: float) -> list[Any]:
     module, name = path.rsplit(".", 1)
     makers = getattr(thalweg.optim, name), getattr(importlib.import_module(module), name)
-    starts = [weight.detach().clone() for weight in models[0].weights[:20]]
+    starts = [weight.detach().clone() for weight in models[0].weights[:_CHECKED]]
     optimizers = [make(model.weights, **options) for make, model in zip(makers, models, strict=True)]
     for optimizer in optimizers:
         getattr(optimizer, "train", bool)()
@@ -56,28 +58,23 @@ def _pair(models: list[Model], path: str, options: dict[str, Any], tolerance: fl
 
 
 def _row(bench: Bench, shape: str, label: str) -> Row:
+    """Where the reference's package is not installed, the result is checked against ours on the CPU."""
     path, options, passes = RULES[label]
-    model, reference = bench.model(shape), bench.model(shape)
+    has_reference = importlib.util.find_spec(path.partition(".")[0]) is not None
+    model = bench.model(shape)
+    reference = bench.model(shape) if has_reference else Model(bench.tensors(shape)[:_CHECKED], "cpu")
+    path = path if has_reference else f"thalweg.optim.{path.rpartition('.')[2]}"
     ours, theirs = _pair([model, reference], path, options, 1e-2)
     jobs = [passes(g, w, ours.state[w]) for g, w in zip(model.gradients(), model.weights, strict=True)]
     loops = [limit(each) for each in zip(*jobs, strict=True)]
-    ms = bench.time(
-        {
-            "ours": (model, ours.step),
-            "limit": (model, lambda: [loop() for loop in loops]),
-            "theirs": (reference, theirs.step),
-        },
-        shape,
-    )
+    contenders: Contenders = {
+        "ours": (model, ours.step),
+        "limit": (model, lambda: [loop() for loop in loops]),
+    }
+    ms = bench.time(contenders | ({"theirs": (reference, theirs.step)} if has_reference else {}), shape)
     moved = sum(2 * len(arrays) - 1 for arrays in jobs[0]) * 4
-    return [
-        f"`{shape}`",
-        label,
-        moved,
-        *ms.values(),
-        f"{ms['limit'] / ms['ours']:.0%}",
-        ms["theirs"] / ms["ours"],
-    ]
+    ratios = f"{ms['limit'] / ms['ours']:.0%}", ms["theirs"] / ms["ours"] if has_reference else None
+    return [f"`{shape}`", label, moved, ms["ours"], ms["limit"], ms.get("theirs"), *ratios]
 
 
 def with_sums(bench: Bench) -> None:

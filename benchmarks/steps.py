@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import thalweg
 from benchmarks.limit import limit
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, Shape
 from benchmarks.tensors import Model
 from benchmarks.timing import interleaved, print_table
 
@@ -43,9 +43,15 @@ class Bench:
     rounds: int
     in_a_row: int = 1
     compiled: bool = False
+    tiny: bool = False
+
+    def tensors(self, shape: str) -> list[Shape]:
+        if not self.tiny:
+            return SHAPES[shape]
+        return [(min(own[0], 64), *(min(length, 128) for length in own[1:])) for own in SHAPES[shape][:3]]
 
     def model(self, shape: str, dtype: torch.dtype = torch.float32, *, channels_last: bool = False) -> Model:
-        return Model(SHAPES[shape], self.device, dtype, channels_last=channels_last)
+        return Model(self.tensors(shape), self.device, dtype, channels_last=channels_last)
 
     def time(
         self,
@@ -53,7 +59,7 @@ class Bench:
         shape: str,
         also_rans: Collection[str] = (),
     ) -> dict[str, float]:
-        quick = shape == "lora" or self.device == "cuda"
+        quick = (shape == "lora" or self.device == "cuda") and not self.tiny
         return interleaved(
             {name: step for name, (_, step) in contenders.items()},
             rounds=self.rounds * (5 if quick else 1),
@@ -130,7 +136,7 @@ def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> R
         return optimizer.step
 
     ours = make(thalweg.optim)
-    _check_rule(name, options, ours, model, Model(SHAPES[shape][CHECKED], bench.device))
+    _check_rule(name, options, ours, model, Model(bench.tensors(shape)[CHECKED], bench.device))
 
     # All step the same weights, since where memory lies changes its speed by several percent.
     theirs = {}
@@ -174,7 +180,7 @@ def rules(bench: Bench) -> None:
 
 def host(bench: Bench) -> None:
     """What AdamW costs for each tensor and each group, on tensors too small for arithmetic to count."""
-    count = 1000
+    count = 3 if bench.tiny else 1000
     model = Model([(4,)] * (count + 1), bench.device)
     params = model.weights
     layouts: dict[str, Any] = {

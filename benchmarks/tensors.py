@@ -13,12 +13,12 @@ from benchmarks.shapes import Shape
 @functools.cache
 def _numbers(device: str) -> tuple[Tensor, Tensor]:
     """Weights and gradients that are exact in both 16-bit dtypes."""
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     weights, grads = (
-        torch.empty(2**20 + 7, device=device).uniform_(-scale, scale, generator=generator).bfloat16().half()
+        torch.empty(2**20 + 7).uniform_(-scale, scale, generator=generator).bfloat16().half()
         for scale in (0.1, 0.01)
     )
-    return weights, grads
+    return weights.to(device), grads.to(device)
 
 
 class Model:

@@ -1,7 +1,7 @@
 // Compiles kernels for a GPU that need not be here, and writes their machine code to a folder. It prints
 // NVRTC's version, and the seconds that each took. benchmarks/machine_code.py reads that.
 //
-//   thalweg_compile FOLDER CAPABILITY all|adamw|headline
+//   thalweg_compile FOLDER CAPABILITY all|adamw|headline|sums|norm [SHARE SHARES]
 
 #include <algorithm>
 #include <chrono>
@@ -22,9 +22,9 @@ namespace {
 enum class Order : std::uint8_t { contiguous, channels_last, unaligned, strided };
 constexpr std::array layout_names{"contiguous", "channels-last", "unaligned", "strided"};
 
-/// The pass that a step takes for a tensor of 3 × 3 filters, or for a matrix.
-cuda::Variant variant_for(const Rule& rule, Storage storage, Order layout, bool averaged,
-                          bool is_matrix = false) {
+/// The kernels that a step takes for a tensor of 3 × 3 filters, or for a matrix: the pass, and then any sums.
+std::vector<cuda::Recipe> kernels_for(const Rule& rule, Storage storage, Order layout, bool averaged,
+                                      bool is_matrix = false) {
   using Dims = std::array<std::int64_t, 4>;
   static constexpr Dims shape{64, 64, 3, 3};
   static constexpr Dims channels_last{576, 1, 192, 64};
@@ -55,7 +55,15 @@ cuda::Variant variant_for(const Rule& rule, Storage storage, Order layout, bool 
   Parameter parameter{0, storage.quantized, weight, grad, slots, averages};
   parameter.master_weights = storage.master_weights;
   task.plan(parameter, &group);
-  return cuda::choose_variant(task.job, task.accumulators, task.geometry.data(), &task.survey);
+  const cuda::Variant pass =
+      cuda::choose_variant(task.job, task.accumulators, task.geometry.data(), &task.survey);
+  std::vector<cuda::Recipe> kernels{pass};
+  for (int number = 0; number <= static_cast<int>(core::Phase::distances); ++number) {
+    if (const auto phase = static_cast<core::Phase>(number); takes(task.job, phase)) {
+      kernels.emplace_back(cuda::choose_phase_variant(phase, pass, task.job, task.survey, rule));
+    }
+  }
+  return kernels;
 }
 
 /// One rule for each choice of state.
@@ -74,44 +82,66 @@ std::vector<Rule> every_form() {
 }
 
 /// By the name of the file to write.
-std::map<std::string, cuda::Recipe> recipes_for(std::string_view which) {
-  std::map<std::string, cuda::Recipe> recipes;
-  const auto add = [&](const cuda::Recipe& recipe) { recipes[cuda::source_of(recipe).name] = recipe; };
-  if (which == "headline") {
-    for (const Storage storage :
-         {Storage{DType::float32, false}, Storage{DType::bfloat16, false}, Storage{DType::float32, true},
-          Storage{DType::float16, true}, Storage{DType::bfloat16, true}}) {
-      const bool in_every_layout = storage == Storage{DType::bfloat16, true};
-      for (std::size_t layout = 0; layout < (in_every_layout ? 3 : 1); ++layout) {
-        const cuda::Variant variant = variant_for(AdamW{}, storage, static_cast<Order>(layout), false);
-        recipes[message(storage.weight, "_", storage.quantized ? 8 : 32, "_", layout_names[layout], "_",
-                        int{variant.width})] = variant;
-      }
+using Recipes = std::map<std::string, cuda::Recipe>;
+
+Recipes headline_passes() {
+  Recipes recipes;
+  for (const Storage storage :
+       {Storage{DType::float32, false}, Storage{DType::bfloat16, false}, Storage{DType::float32, true},
+        Storage{DType::float16, true}, Storage{DType::bfloat16, true}}) {
+    const bool in_every_layout = storage == Storage{DType::bfloat16, true};
+    for (std::size_t layout = 0; layout < (in_every_layout ? 3 : 1); ++layout) {
+      const cuda::Recipe pass = kernels_for(AdamW{}, storage, static_cast<Order>(layout), false).front();
+      recipes[message(storage.weight, "_", storage.quantized ? 8 : 32, "_", layout_names[layout], "_",
+                      int{std::get<cuda::Variant>(pass).width})] = pass;
     }
-    return recipes;
   }
+  return recipes;
+}
+
+/// Those sums over a matrix that read all of it. A name ends with the elements of one round of the main loop.
+Recipes headline_sums() {
+  Recipes recipes;
+  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    const auto add = [&](const char* name, const Rule& rule, std::size_t kernel) {
+      const cuda::Recipe recipe = kernels_for(rule, {dtype}, Order::contiguous, false, true).at(kernel);
+      const auto& variant = std::get<cuda::PhaseVariant>(recipe);
+      recipes[message(name, "_", dtype, "_", variant.tiled ? 32 : int{variant.tensors.width})] = recipe;
+    };
+    add("lines", Adafactor{}, 1);
+    add("updates", Adafactor{}, 4);
+    add("absolute", Adafactor{.scale_parameter = false}, 4);
+    add("distances", Prodigy{}, 1);
+  }
+  return recipes;
+}
+
+Recipes every_kernel(const std::vector<Rule>& rules) {
+  Recipes recipes;
+  const auto add = [&](const std::vector<cuda::Recipe>& more) {
+    for (const cuda::Recipe& recipe : more) {
+      recipes[cuda::source_of(recipe).name] = recipe;
+    }
+  };
   for (int common = 0; common <= static_cast<int>(cuda::Common::gram); ++common) {
-    add(static_cast<cuda::Common>(common));
-  }
-  for (int phase = 0; phase <= static_cast<int>(core::Phase::distances); ++phase) {
-    add(static_cast<core::Phase>(phase));
+    add({static_cast<cuda::Common>(common)});
   }
   for (int way = 0; way < 4; ++way) {
-    add(cuda::Conversion{DType::float32, way < 2 ? Format::signed8 : Format::positive8, way % 2 != 0});
+    add({cuda::Conversion{DType::float32, way < 2 ? Format::signed8 : Format::positive8, way % 2 != 0}});
   }
-  for (const Rule& rule : which == "all" ? every_form() : std::vector<Rule>{AdamW{}}) {
-    add(cuda::Prologue{static_cast<std::int32_t>(rule.index())});
+  for (const Rule& rule : rules) {
+    add({cuda::Prologue{static_cast<std::int32_t>(rule.index())}});
     if (!scalars_of(rule).empty()) {
-      add(cuda::Advance{static_cast<std::int32_t>(rule.index())});
+      add({cuda::Advance{static_cast<std::int32_t>(rule.index())}});
     }
     for (const DType dtype : {DType::float64, DType::float32, DType::bfloat16, DType::float16}) {
       for (const bool quantized : {false, true}) {
-        add(variant_for(rule, {dtype, quantized, false}, Order::contiguous, false));
-        add(variant_for(rule, {dtype, quantized}, Order::contiguous, false, true));
+        add(kernels_for(rule, {dtype, quantized, false}, Order::contiguous, false));
+        add(kernels_for(rule, {dtype, quantized}, Order::contiguous, false, true));
         const bool in_every_way =
             form_of(rule) == form_of(AdamW{}) && (dtype == DType::float32 || dtype == DType::bfloat16);
         for (int way = 0; way < (in_every_way ? 8 : 1); ++way) {
-          add(variant_for(rule, {dtype, quantized}, static_cast<Order>(way / 2), way % 2 != 0));
+          add(kernels_for(rule, {dtype, quantized}, static_cast<Order>(way / 2), way % 2 != 0));
         }
       }
     }
@@ -119,10 +149,22 @@ std::map<std::string, cuda::Recipe> recipes_for(std::string_view which) {
   return recipes;
 }
 
-void compile(const std::filesystem::path& folder, int capability, std::string_view which) {
+Recipes recipes_for(std::string_view which) {
+  return which == "headline" ? headline_passes()
+         : which == "sums"   ? headline_sums()
+         : which == "norm"   ? Recipes{{"norm", cuda::Common::squares}}
+                             : every_kernel(which == "all" ? every_form() : std::vector<Rule>{AdamW{}});
+}
+
+void compile(const std::filesystem::path& folder, int capability, std::string_view which, int share,
+             int shares) {
   const cuda::Nvrtc nvrtc = cuda::Nvrtc::find({99, 0}, capability);
   std::printf("%s\n", nvrtc.release().text().c_str());
+  int number = 0;
   for (const auto& [name, recipe] : recipes_for(which)) {
+    if (number++ % shares != share) {
+      continue;
+    }
     std::ofstream file;
     file.exceptions(std::ios::failbit | std::ios::badbit);
     file.open(folder / (name + ".cubin"), std::ios::binary);
@@ -137,10 +179,12 @@ void compile(const std::filesystem::path& folder, int capability, std::string_vi
 }  // namespace thalweg
 
 int main(int count, char** arguments) try {
-  if (count != 4) {
-    throw std::invalid_argument("usage: thalweg_compile FOLDER CAPABILITY all|adamw|headline");
+  if (count != 4 && count != 6) {
+    throw std::invalid_argument(
+        "usage: thalweg_compile FOLDER CAPABILITY all|adamw|headline|sums|norm [SHARE SHARES]");
   }
-  thalweg::compile(arguments[1], std::stoi(arguments[2]), arguments[3]);
+  thalweg::compile(arguments[1], std::stoi(arguments[2]), arguments[3],
+                   count == 6 ? std::stoi(arguments[4]) : 0, count == 6 ? std::stoi(arguments[5]) : 1);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
