@@ -7,6 +7,8 @@ SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python/b
 CPP_FILES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.hpp')
 FLAGS = -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DTHALWEG_WERROR=$(if $(CI),ON,OFF)
 CONFIGURE = .venv/bin/cmake -S . -G Ninja $(FLAGS)
+# Ninja cannot use make's job server, and would print an error about it.
+BUILD = MAKEFLAGS= .venv/bin/cmake --build
 # pip and the C++ targets share build/cpp, so the library is compiled once.
 PIP_BUILD = --no-build-isolation -C build-dir=build/cpp $(FLAGS:-D%=-Ccmake.define.%)
 
@@ -23,19 +25,19 @@ test:
 
 test-cpp: .venv/built.stamp
 	$(CONFIGURE) -B build/cpp -DTHALWEG_TESTS=ON
-	.venv/bin/cmake --build build/cpp
+	$(BUILD) build/cpp
 	OMP_WAIT_POLICY=passive .venv/bin/ctest --test-dir build/cpp --output-on-failure -j $(shell nproc)
 
 test-python: .venv/test.stamp
 	$(CONFIGURE) -B build/cpp -DTHALWEG_TESTS=ON
-	.venv/bin/cmake --build build/cpp -t thalweg_mock_driver
+	$(BUILD) build/cpp -t thalweg_mock_driver
 	.venv/bin/python -m pytest -n auto --maxprocesses 8
 
 # The mock checks kernels' accesses itself, so the tests that only add kernels are left out.
 sanitize: .venv/tools.stamp
 	$(CONFIGURE) -B build/sanitize -DTHALWEG_TESTS=ON -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-	.venv/bin/cmake --build build/sanitize -t thalweg_tests thalweg_every_rule
+	$(BUILD) build/sanitize -t thalweg_tests thalweg_every_rule
 	build/sanitize/tests/cpp/thalweg_tests --gtest_brief=1 --gtest_filter='-Filters.*/cuda:MockDriver.TheOrder*'
 	build/sanitize/tests/cpp/thalweg_every_rule cpu
 
@@ -57,7 +59,7 @@ bench: .venv/demo.stamp benchmarks
 
 benchmarks: .venv/built.stamp
 	$(CONFIGURE) -B build/cpp -DTHALWEG_BENCHMARKS=ON
-	.venv/bin/cmake --build build/cpp
+	$(BUILD) build/cpp
 
 wheel: .venv/tools.stamp
 	rm -rf dist
@@ -72,7 +74,7 @@ clean:
 	touch $@
 
 .venv/built.stamp: $(SOURCES) | .venv/tools.stamp
-	.venv/bin/pip install --no-deps $(PIP_BUILD) -e .
+	MAKEFLAGS= .venv/bin/pip install --no-deps $(PIP_BUILD) -e .
 	touch $@
 
 # An extra of the package that is now installed. Most of it is never imported, so it is not byte-compiled.

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from benchmarks import files, more_rules, planes, shards, steps
+from benchmarks import files, more_rules, pieces, planes, shards, steps
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import describe_machine
 
@@ -11,6 +11,8 @@ SECTIONS: dict[str, Callable[[steps.Bench], None]] = {
     "rules": steps.rules,
     "sums": more_rules.with_sums,
     "muon": more_rules.muon,
+    "custom": pieces.custom,
+    "scaling": pieces.scaling,
     "host": steps.host,
     "fusion": steps.fusion,
     "formats": steps.formats,

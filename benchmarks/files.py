@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.timing import interleaved, print_table
 from thalweg.checkpoints import average_checkpoints
-from thalweg.checkpoints._safetensors import Writer
+from thalweg.checkpoints.formats.safetensors import Writer
 
 Job = Callable[[Sequence[Path], Path], object]
 

@@ -88,13 +88,13 @@ def _muon_row(bench: Bench, width: int, layers: int) -> Row:
     models = [Model(shapes, bench.device) for _ in range(2)]
     ours, theirs = _pair(models, "torch.optim.Muon", {}, 0.05)
     ms = bench.time({"ours": (models[0], ours.step), "theirs": (models[1], theirs.step)}, "")
-    dtype = thalweg.optim._newton_schulz.fast_dtype(torch.device(bench.device))
+    dtype = thalweg.optim._muon.fast_dtype(torch.device(bench.device))
     return [width, layers, str(dtype).removeprefix("torch."), *ms.values(), ms["theirs"] / ms["ours"]]
 
 
 def muon(bench: Bench) -> None:
     """Without bf16 instructions PyTorch's step is so slow that only the smallest model is timed."""
-    is_fast = thalweg.optim._newton_schulz.fast_dtype(torch.device(bench.device)) == torch.bfloat16
+    is_fast = thalweg.optim._muon.fast_dtype(torch.device(bench.device)) == torch.bfloat16
     sizes = [(128, 4), (256, 6), (512, 4)] if is_fast else [(256, 1)]
     columns = ["Width", "Layers", "Our iteration", "Thalweg", "PyTorch", "Speed-up"]
     print_table("Muon on a transformer's matrices, ms", columns, (_muon_row(bench, *size) for size in sizes))

@@ -56,11 +56,11 @@ std::vector<cuda::Recipe> kernels_for(const Rule& rule, Storage storage, Order l
   parameter.master_weights = storage.master_weights;
   task.plan(parameter, &group);
   const cuda::Variant pass =
-      cuda::choose_variant(task.job, task.accumulators, task.geometry.data(), &task.survey);
+      cuda::choose_variant(task.job, task.accumulators, task.geometry.data(), &task.reduction);
   std::vector<cuda::Recipe> kernels{pass};
   for (int number = 0; number <= static_cast<int>(core::Phase::distances); ++number) {
     if (const auto phase = static_cast<core::Phase>(number); takes(task.job, phase)) {
-      kernels.emplace_back(cuda::choose_phase_variant(phase, pass, task.job, task.survey, rule));
+      kernels.emplace_back(cuda::choose_phase_variant(phase, pass, task.job, task.reduction, rule));
     }
   }
   return kernels;

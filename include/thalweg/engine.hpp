@@ -31,6 +31,9 @@ struct Group {
   ScalarView lr{};
   std::array<ScalarView, 2> betas{};
   std::size_t scalars = 0;  ///< Its row of `Control::scalars`, if its rule keeps any. Prodigy's share one.
+  /// The caller works out its parameters' updates, and gives them to `Engine::commit`. Their gradients count
+  /// only in the norm. The rule must be `Sgd` with just `lr` and `weight_decay`.
+  bool takes_updates = false;
 };
 
 /// Where a parameter lies in a tensor that is cut across processes. Only rules that need sums read it.
@@ -97,18 +100,18 @@ struct Control {
   /// the caller reduce them in place, and takes their total as the squared norm.
   std::span<double> norm_parts{};
   std::function<void()> exchange{};
-  /// Work out the norm with no `max_grad_norm`, and neither clip nor skip by it.
-  bool measures_norm = false;
+  /// For gradients that arrive after `begin`: add up their norm as they are applied, and report it at `end`.
+  /// It comes too late for a `max_grad_norm`.
+  bool late_norm = false;
 
   /// `rules::max_scalars` numbers for each row that a group names. They start as zeros.
   std::span<double> scalars{};
-  bool advances_scalars = true;  ///< False for the later pieces of a step that is taken as several.
   /// Adds up, in place, a rule's sums over the processes of a mesh. With `Shard::no_mesh` they are
   /// Prodigy's totals, to be added over any processes that hold other parameters.
   std::function<void(const TensorView& sums, int mesh)> exchange_sums{};
 
-  /// If given: gets the factor on the gradients, and then 1 if the step is skipped or else 0. Nothing is
-  /// stepped. This is for a caller that works out the updates itself.
+  /// If given: gets the factor on the gradients, and then 1 if the step is skipped or else 0. This is for a
+  /// caller that works out updates itself.
   double* outcome = nullptr;
 };
 
@@ -137,24 +140,40 @@ class Engine {
   /// a comparison. Throws ParameterError, or std::invalid_argument for a bad option.
   void prepare(std::span<const Group> groups, std::span<const Parameter> parameters);
 
-  /// Starts a step of the prepared parameters, and settles its norm, whether it is skipped, and which
-  /// averages take a sample. The groups' options may have changed as long as they need the same state.
-  /// `groups` must last until `end`, and the engine's other work must wait for it.
+  /// Steps the prepared parameters. The groups' options may have changed, as long as they need the same
+  /// state. Subnormal float32 values are flushed to zero. Parameters that share memory are stepped one after
+  /// another, in order. Throws StalledError if `max_grad_norm` has skipped too many steps in a row. A GPU's
+  /// count is read with no wait, so that may come some steps late.
+  void step(std::span<const Group> groups, const Control& control = {}, const Execution& execution = {});
+
+  /// Starts the same step, to be taken in pieces. It settles the norm, whether the step is skipped, and which
+  /// averages take a sample. All that `control` points to must last until `end`, and the engine's other work
+  /// must wait for it.
   void begin(std::span<const Group> groups, const Control& control = {}, const Execution& execution = {});
 
-  /// Steps these parameters now, each at most once in a step. Gradients that were not there at `begin` can be
-  /// given by another `prepare`; the norm and Prodigy's sums do not cover them. Subnormal float32 values are
-  /// flushed to zero. Parameters that share memory are stepped one after another, in order.
-  void apply(std::span<const std::size_t> indices);
+  /// Steps these parameters now, at a cost that depends on them alone. Each `id` is the index of the prepared
+  /// parameter that it stands for. Those rise, and each may be stepped once. A gradient need not have been
+  /// there at `begin`, but then only `Control::late_norm` covers it, and Prodigy's sums do not.
+  void apply(std::span<const Group> groups, std::span<const Parameter> parameters);
 
-  /// Steps all the other parameters, and completes the averages. Throws StalledError if `max_grad_norm` has
-  /// skipped too many steps in a row. A GPU's count is read with no wait, so that may come some steps late.
-  void end();
+  /// Like `apply`, for groups that take updates. Each `grad` is an update, which is not unscaled or clipped:
+  /// θ −= lr·(scale·update + weight_decay·θ).
+  void commit(std::span<const Group> groups, std::span<const Parameter> parameters, double scale = 1);
 
-  void step(std::span<const Group> groups, const Control& control = {}, const Execution& execution = {}) {
-    begin(groups, control, execution);
-    end();
-  }
+  /// Steps all the other prepared parameters, which may have been prepared again since `begin`, and completes
+  /// the averages. Only now do those count the step.
+  void end(std::span<const Group> groups);
+
+  /// Forgets a step that has begun. What was stepped stays so.
+  void abandon();
+
+  [[nodiscard]] bool has_begun() const;
+  /// Whether the step that has begun has stepped this prepared parameter.
+  [[nodiscard]] bool has_stepped(std::size_t index) const;
+
+  /// Writes a weight with its remainder, which may be absent, to `out`, in the working dtype.
+  void read_master(const TensorView& weight, const TensorView& remainder, const TensorView& out,
+                   const Execution& execution = {});
 
   /// out = Σ coefficients[i]·inputs[i], summed in float64 in that order and rounded once to nearest. The
   /// tensors share a shape and a device, not a dtype. `out` may be an input, but may not partly overlap one.

@@ -37,7 +37,7 @@ void validate_running(const Rule& rule);
 [[nodiscard]] const char* name_of(const Rule& rule);
 
 /// The rule's state under its present options, padded with unused entries.
-[[nodiscard]] std::array<rules::State, max_states> state_of(const Rule& rule);
+[[nodiscard]] std::array<rules::StateSpec, max_states> state_of(const Rule& rule);
 
 /// A number that two rules share if they are of one kind and keep the same state.
 [[nodiscard]] int form_of(const Rule& rule);

@@ -58,17 +58,17 @@ struct Slot {
   return weight == DType::float64 ? Format::float64 : Format::float32;
 }
 
-[[nodiscard]] constexpr Format state_format(rules::Narrowest narrowest, Storage storage) {
-  using enum rules::Narrowest;
-  if (narrowest == unused) {
+[[nodiscard]] constexpr Format state_format(rules::MinPrecision min_precision, Storage storage) {
+  using enum rules::MinPrecision;
+  if (min_precision == unused) {
     return Format::none;
   }
-  if (!storage.quantized || narrowest == bits32 || narrowest == factor) {
+  if (!storage.quantized || min_precision == bits32 || min_precision == factor) {
     return plain_format(storage.weight);
   }
-  return narrowest == signed8     ? Format::signed8
-         : narrowest == positive8 ? Format::positive8
-                                  : Format::bfloat16;
+  return min_precision == signed8     ? Format::signed8
+         : min_precision == positive8 ? Format::positive8
+                                      : Format::bfloat16;
 }
 
 [[nodiscard]] constexpr Format remainder_format(Storage storage) {

@@ -66,6 +66,19 @@ void encode(Engine& engine, nb::handle plain, Format format, nb::handle codes, n
                 torch_execution());
 }
 
+void read_master(Engine& engine, nb::handle weight, nb::handle remainder, nb::handle out) {
+  Viewer viewer;
+  engine.read_master(viewer.view(weight, "weight"),
+                     remainder.is_none() ? TensorView() : viewer.view(remainder, "remainder"),
+                     viewer.view(out, "output"), torch_execution());
+}
+
+/// A context manager over a generator. Python runs signal handlers when it enters one of its own functions,
+/// so Ctrl-C could end an `__exit__` of Python's before its first line.
+struct Block {
+  nb::object generator;
+};
+
 }  // namespace
 }  // namespace thalweg::python
 
@@ -115,6 +128,12 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
     return Sawtooth{high, low, cycle}(step);
   });
 
+  nb::class_<Block>(m, "Block", nb::is_generic())
+      .def(nb::init<nb::object>())
+      .def("__enter__", [](const Block& block) { return block.generator.attr("__next__")(); })
+      .def("__exit__",
+           [](const Block& block, const nb::args& /*error*/) { block.generator.attr("close")(); });
+
   bind_plane(m);
   bind_slots(m);
   bind_stepper(m);
@@ -122,6 +141,7 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
       .def(nb::init<>())
       .def("combine", &combine, nb::arg(), nb::arg(), nb::arg(), or_none("seed"), nb::arg("first"))
       .def("gram", &gram)
+      .def("read_master", &read_master, nb::arg(), nb::arg().none(), nb::arg())
       .def("decode", &decode)
       .def("encode", &encode, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("step"), or_none("skip"),
            nb::arg("place"), nb::arg("first"), nb::arg("state"));

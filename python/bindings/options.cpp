@@ -7,8 +7,11 @@
 namespace thalweg::python {
 namespace {
 
-nb::handle option(nb::handle group, const char* name) {
-  const nb::handle value = find(group, key_for(name));
+nb::handle option(nb::handle group, const char* name, nb::handle defaults = {}) {
+  nb::handle value = find(group, key_for(name));
+  if (!value.is_valid() && defaults.is_valid()) {
+    value = find(defaults, key_for(name));
+  }
   if (!value.is_valid()) {
     refuse("the group has no option '", name, "'");
   }
@@ -28,8 +31,7 @@ double number(const char* name, nb::handle value) {
   return result;
 }
 
-bool flag(nb::handle group, const char* name) {
-  const nb::handle value = option(group, name);
+bool flag(const char* name, nb::handle value) {
   const int truth = PyUnicode_Check(value.ptr()) ? -1 : PyObject_IsTrue(value.ptr());  // "False" is true.
   if (truth < 0) {
     wrong(name, value, "True or False");
@@ -38,7 +40,7 @@ bool flag(nb::handle group, const char* name) {
 }
 
 struct ReadOptions {
-  nb::handle group;
+  nb::handle group, defaults;
   Device device;
   Viewer& viewer;
   Group& out;
@@ -55,10 +57,10 @@ struct ReadOptions {
 
   void operator()(const char* name, double& field, rules::Range /*range*/) const {
     const bool is_lr = std::string_view(name) == "lr";
-    read(name, option(group, name), field, is_lr ? &out.lr : nullptr);
+    read(name, option(group, name, defaults), field, is_lr ? &out.lr : nullptr);
   }
   void operator()(const char* name, std::array<double, 2>& field, rules::Range /*range*/) const {
-    const nb::handle pair = option(group, name);
+    const nb::handle pair = option(group, name, defaults);
     if (PySequence_Size(pair.ptr()) != 2) {
       wrong(name, pair, "a pair of numbers");
     }
@@ -67,22 +69,22 @@ struct ReadOptions {
     }
   }
   void operator()(const char* name, std::optional<double>& field, rules::Range /*range*/) const {
-    const nb::handle value = option(group, name);
+    const nb::handle value = option(group, name, defaults);
     field = value.is_none() ? std::nullopt : std::optional(number(name, value));
   }
   void operator()(const char* name, std::optional<double>& first, double& second,
                   rules::Range /*range*/) const {
-    const nb::handle pair = option(group, name);
+    const nb::handle pair = option(group, name, defaults);
     if (PySequence_Size(pair.ptr()) != 2) {
       wrong(name, pair, "a pair of numbers, of which the first may be None");
     }
     first = nb::object(pair[0]).is_none() ? std::nullopt : std::optional(number(name, nb::object(pair[0])));
     second = number(name, nb::object(pair[1]));
   }
-  void operator()(const char* name, bool& field) const { field = flag(group, name); }
+  void operator()(const char* name, bool& field) const { field = flag(name, option(group, name, defaults)); }
   template <class Enum, std::size_t N>
   void operator()(const char* name, Enum& field, const std::array<const char*, N>& choices) const {
-    const nb::handle value = option(group, name);
+    const nb::handle value = option(group, name, defaults);
     std::string wanted = "one of";
     for (std::size_t i = 0; i < N; ++i) {
       if (value.equal(key_for(choices[i]))) {
@@ -109,15 +111,30 @@ Rule find_rule(std::string_view name) {
 
 }  // namespace
 
-Rule rule_of(nb::handle group, nb::handle name) {
-  const nb::handle own = find(group, key_for("thalweg_rule"));
-  return find_rule(nb::cast<std::string_view>(own.is_valid() ? own : name));
+RuleObject::RuleObject(nb::handle object)
+    : source(object), defaults(nb::cast<nb::dict>(object.attr(key_for("defaults")))) {
+  const nb::object name = object.attr(key_for("name"));
+  is_tensor_code = name.is_none();
+  if (is_tensor_code) {
+    kind = Sgd{};
+    decays = nb::cast<bool>(object.attr(key_for("decays")));
+  } else {
+    kind = find_rule(nb::cast<std::string_view>(name));
+  }
 }
 
-Group read_group(const Rule& kind, nb::handle group, Device device, Viewer& viewer) {
-  Group result{kind};
-  const ReadOptions read{group, device, viewer, result};
-  std::visit([&](auto& options) { options.options(read); }, result.rule);
+Group read_group(const RuleObject& rule, nb::handle group, Device device, Viewer& viewer) {
+  Group result{.rule = rule.kind, .takes_updates = rule.is_tensor_code};
+  const ReadOptions read{group, rule.defaults, device, viewer, result};
+  if (rule.is_tensor_code) {
+    Sgd& commit = std::get<Sgd>(result.rule);
+    read("lr", commit.lr, rules::finite);
+    if (rule.decays) {
+      read("weight_decay", commit.weight_decay, rules::non_negative);
+    }
+  } else {
+    std::visit([&](auto& options) { options.options(read); }, result.rule);
+  }
   validate_running(result.rule);
   return result;
 }
@@ -138,7 +155,8 @@ SharedOptions read_shared_options(nb::handle group) {
   }
   const nb::handle format = find(group, key_for("thalweg_format"));
   const SharedOptions result{norm.is_none() ? std::nullopt : std::optional(number("max_grad_norm", norm)),
-                             width == 8, master.ptr() != Py_False, flag(group, "differentiable"),
+                             width == 8, master.ptr() != Py_False,
+                             flag("differentiable", option(group, "differentiable")),
                              format.is_valid() && format.not_equal(nb::int_(state_format_version))};
   validate(Control{.max_grad_norm = result.max_grad_norm});
   return result;

@@ -11,12 +11,20 @@ namespace thalweg::python {
 /// The version of what we add to PyTorch's state dict. Each group holds it, as `thalweg_format`.
 inline constexpr int state_format_version = 2;
 
-/// The rule of this name, or of the one under the group's key "thalweg_rule", with its default options.
-[[nodiscard]] Rule rule_of(nb::handle group, nb::handle name);
+/// One of Python's rule objects. See `Rule` in _engine/step.py.
+struct RuleObject {
+  explicit RuleObject(nb::handle object);
+
+  nb::handle source;
+  Rule kind;            ///< With its default options.
+  bool is_tensor_code;  ///< Then the engine only commits its updates.
+  bool decays = false;  ///< Whether that applies the group's `weight_decay`.
+  nb::object defaults;  ///< For the options that a group lacks.
+};
 
 /// Reads and checks a group's options for parameters on one device. A tensor `lr` or beta that lives on that
 /// GPU stays there; any other tensor is read now.
-[[nodiscard]] Group read_group(const Rule& kind, nb::handle group, Device device, Viewer& viewer);
+[[nodiscard]] Group read_group(const RuleObject& rule, nb::handle group, Device device, Viewer& viewer);
 
 /// The options that all rules share.
 struct SharedOptions {

@@ -15,7 +15,7 @@ using Shape = std::vector<std::int64_t>;
 Rule checked_rule(nb::handle rule, const nb::dict& group, int device) {
   Viewer viewer;
   static_cast<void>(read_shared_options(group));
-  return read_group(rule_of(group, rule), group, Device{device}, viewer).rule;
+  return read_group(RuleObject(rule), group, Device{device}, viewer).rule;
 }
 
 void recode_state(Format from, nb::handle values, nb::handle scales, Format to, nb::handle new_values,
@@ -53,6 +53,12 @@ void bind_formats(nb::module_& module) {
 
 }  // namespace
 
+std::vector<Slot> held_slots(const Rule& rule, bool is_tensor_code, Storage storage) {
+  std::vector<Slot> slots = slots_of(rule, storage);
+  std::erase_if(slots, [&](const Slot& slot) { return !slot.needed && !is_tensor_code; });
+  return slots;
+}
+
 void bind_slots(nb::module_& module) {
   bind_formats(module);
   nb::enum_<Slot::Role>(module, "Role")
@@ -76,12 +82,11 @@ void bind_slots(nb::module_& module) {
       .def_ro("extent", &Slot::extent)
       .def_ro("slice", &Slot::slice)
       .def_ro("format", &Slot::format)
-      .def_ro("initial", &Slot::initial)
-      .def_ro("needed", &Slot::needed);
+      .def_ro("initial", &Slot::initial);
   module.def("slots", [](nb::handle rule, const nb::dict& group, int device, DType weight, bool quantized,
                          bool is_vector) {
-    return slots_of(checked_rule(rule, group, device),
-                    {weight, quantized, read_shared_options(group).master_weights, is_vector});
+    return held_slots(checked_rule(rule, group, device), RuleObject(rule).is_tensor_code,
+                      {weight, quantized, read_shared_options(group).master_weights, is_vector});
   });
   module.def("worth_quantizing",
              [](const Shape& shape) { return worth_quantizing(TensorView().with_shape(shape)); });
@@ -89,7 +94,7 @@ void bind_slots(nb::module_& module) {
   module.def("check_defaults",
              [](nb::handle rule, const nb::dict& group) { validate(checked_rule(rule, group, -1)); });
   module.def("scalars_of", [](nb::handle rule) {
-    const auto names = scalars_of(rule_of(nb::dict(), rule));
+    const auto names = scalars_of(RuleObject(rule).kind);
     return std::vector<std::string>(names.begin(), names.end());
   });
   module.attr("MAX_SCALARS") = rules::max_scalars;

@@ -2,9 +2,13 @@
 
 #include <nanobind/nanobind.h>
 
+#include "thalweg/slot.hpp"
+
 namespace thalweg::python {
 
-/// Adds the table of state, its formats, and the checks of a group's options.
+/// The slots that a parameter's state holds. Tensor code always gets a count, which plain SGD does without.
+[[nodiscard]] std::vector<Slot> held_slots(const Rule& rule, bool is_tensor_code, Storage storage);
+
 void bind_slots(nanobind::module_& module);
 
 }  // namespace thalweg::python

@@ -84,6 +84,14 @@ void* address_of(nb::handle tensor, const nb::dlpack::dltensor& found) {
   return freed ? nullptr : static_cast<char*>(found.data) + found.byte_offset;
 }
 
+void add_form(const nb::dlpack::dltensor& found, Digest& form) {
+  form.add(std::int64_t{found.device.device_id} << 32 | found.device.device_type << 24 | found.ndim << 16 |
+           found.dtype.code << 8 | found.dtype.bits);
+  for (std::int32_t d = 0; d < found.ndim; ++d) {
+    form.add(found.shape[d] ^ (found.strides != nullptr ? found.strides[d] << 24 : 0));
+  }
+}
+
 void* current_stream(int device) {
   const nb::gil_scoped_acquire gil;
   void* stream = nullptr;
@@ -167,15 +175,21 @@ Kind Viewer::kind_of(nb::handle tensor) {
   return kind;
 }
 
-std::optional<Viewed> Viewer::try_view(nb::handle tensor) {
+std::optional<Viewed> Viewer::try_view(nb::handle tensor, Digest* form) {
   const Kind kind = kind_of(tensor);
+  if (form != nullptr) {
+    form->add(tensor.type().ptr());
+  }
   if (kind != Kind::plain) {
-    return kind == Kind::sharded ? try_view(local_of(tensor)) : std::nullopt;
+    return kind == Kind::sharded ? try_view(local_of(tensor), form) : std::nullopt;
   }
   nb::dlpack::dltensor found;
   if (torch().table->view(tensor.ptr(), &found) != 0) {
     PyErr_Clear();  // It has no strided memory, or DLPack has no name for its device or dtype.
     return std::nullopt;
+  }
+  if (form != nullptr) {
+    add_form(found, *form);
   }
   const bool cuda = found.device.device_type == nb::device::cuda::value;
   const std::optional<DType> dtype = dtype_from(found.dtype);

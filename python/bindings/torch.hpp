@@ -43,14 +43,30 @@ struct Viewed {
   bool complex = false;
 };
 
+/// A hash of all that is added to it, in order.
+class Digest {
+ public:
+  void add(std::int64_t number) {
+    value_ = (value_ ^ static_cast<std::uint64_t>(number)) * 0x9e3779b97f4a7c15U;
+    value_ ^= value_ >> 32;
+  }
+  void add(const void* address) { add(reinterpret_cast<std::intptr_t>(address)); }
+
+  [[nodiscard]] std::uint64_t value() const { return value_; }
+
+ private:
+  std::uint64_t value_ = 1;
+};
+
 /// Makes views, and keeps alive all that they point to.
 class Viewer {
  public:
   [[nodiscard]] Kind kind_of(nb::handle tensor);
 
   /// Nothing for what the engine cannot address: sparse and foreign tensors, other devices and dtypes.
-  /// A DTensor gives its local shard.
-  [[nodiscard]] std::optional<Viewed> try_view(nb::handle tensor);
+  /// A DTensor gives its local shard. `form` gets any object's type, and any dense tensor's dtype, device,
+  /// shape and strides.
+  [[nodiscard]] std::optional<Viewed> try_view(nb::handle tensor, Digest* form = nullptr);
 
   /// Throws where `try_view` gives nothing, and for a lazily negated or conjugated tensor.
   [[nodiscard]] TensorView view(nb::handle tensor, const char* name);

@@ -4,7 +4,7 @@ import torch  # noqa: F401  Loaded before the extension, so that both use PyTorc
 
 from thalweg import _core, checkpoints, optim, plot
 from thalweg.averaging import EMA, SWA, SawtoothLR, update_bn
-from thalweg.backward import step_in_backward
+from thalweg.optim import step_in_backward
 from thalweg.plane import Line, Plane, Surface
 
 __version__ = _core.version()

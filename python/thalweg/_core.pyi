@@ -1,12 +1,16 @@
 """The C++ engine. Bad arguments raise ValueError before anything is written."""
 
 import enum
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Generator, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+
+from thalweg._engine.step import Control, Rule, Step
+
+_T = TypeVar("_T")
 
 BLOCK_SIZE: int
 MAX_GRID: int
@@ -21,8 +25,8 @@ def set_instruction_set(name: str, /) -> None: ...
 def cuda_info() -> tuple[str, str, list[tuple[str, int, str]]]:
     """NVRTC and the driver in words, and each GPU's name, compute capability and problem, if it has one."""
 
-def check_group(rule: str, group: dict[str, Any], /) -> None: ...
-def check_defaults(rule: str, group: dict[str, Any], /) -> None:
+def check_group(rule: Rule, group: dict[str, Any], /) -> None: ...
+def check_defaults(rule: Rule, group: dict[str, Any], /) -> None:
     """Like `check_group`, but a negative `lr` is refused too."""
 
 def pinned_bytes(device: int, count: int, /) -> NDArray[np.uint8]:
@@ -100,13 +104,12 @@ class Slot:
     slice: int
     format: Format
     initial: float
-    needed: bool
 
 def traits_of(form: Format, /) -> FormatTraits: ...
 def slots(
-    rule: str, group: dict[str, Any], cuda_index: int, weight: DType, quantized: bool, is_vector: bool, /
+    rule: Rule, group: dict[str, Any], cuda_index: int, weight: DType, quantized: bool, is_vector: bool, /
 ) -> list[Slot]: ...
-def scalars_of(rule: str, /) -> list[str]: ...
+def scalars_of(rule: Rule, /) -> list[str]: ...
 def recode(
     source: Format,
     values: Tensor,
@@ -129,6 +132,7 @@ class Engine:
         first: int,
     ) -> None: ...
     def gram(self, origin: Tensor, points: Sequence[Tensor], sums: Tensor, /) -> None: ...
+    def read_master(self, weight: Tensor, remainder: Tensor | None, out: Tensor, /) -> None: ...
     def decode(self, form: Format, codes: Tensor, scales: Tensor, plain: Tensor, /) -> None: ...
     def encode(
         self,
@@ -164,68 +168,12 @@ def grid_around(
     positions: Sequence[Sequence[float]], columns: int, rows: int, margin: float, /
 ) -> tuple[list[float], list[float]]: ...
 
-class _Average(Protocol):
-    params: list[Tensor]
-    accumulators: list[Tensor | None]
-    counts: Tensor
-    decay: float | None
-    start: int
-    every: int
-    due: bool
-    forced: bool
-    warmup: bool
-    power: float | None
+class Block(Generic[_T]):
+    """A context manager that runs a generator up to its `yield`, and on exit closes it."""
 
-class _Work(Protocol):
-    rule: str
-    """For the groups that do not name another under "thalweg_rule"."""
-    groups: list[dict[str, Any]]
-    state: dict[Tensor, Any]
-    @property
-    def averages(self) -> Sequence[_Average]: ...
-    shards: dict[int, tuple[Any, int, int, bool, bytes | None]]
-    """By a DTensor's id: its spec, its norm part, its first element, and whether its state may be 8-bit.
-
-    Last, unless it is replicated, come int64s: its mesh's number, its whole shape and its shard's offsets.
-    """
-    gradients: dict[int, Tensor]
-    """By a parameter's id: a plain tensor to use in place of its gradient."""
-    chosen: dict[int, Tensor] | None
-    """By id, the only parameters to step."""
-
-class _Control(Protocol):
-    """See `Control` in engine.hpp. The tensors share one device."""
-
-    report: Tensor
-    grad_scale: Tensor | None
-    found_inf: Tensor | None
-    @property
-    def averages(self) -> Sequence[_Average]: ...
-    decided: bool
-    """An earlier piece of the step has clipped and reported, so this does neither."""
-    norm_parts: Tensor | None
-    """With these the norm is measured, also where nothing is clipped."""
-    exchange: Callable[[], None] | None
-    scalars: Tensor | None
-    advances_scalars: bool
-    exchange_sums: Callable[[Tensor, int], None] | None
-    outcome: Tensor | None
-
-class Repair(enum.Enum):
-    version = 0
-    """With a group and None: it has state of another format."""
-    shard = 1
-    """With a group and a parameter, as are the next three: `shards` lacks it, or has an old spec."""
-    gradient = 2
-    """Its gradient is placed otherwise, pending, or lazily negated: put one in `gradients`."""
-    state = 3
-    """Its state is missing, or not as `slots` lists it."""
-    blocks = 4
-    """Its 8-bit state has been replaced, perhaps by blocks of an old version."""
-    average = 5
-    """With an average and an index: that accumulator does not suit its parameter."""
-    address = 6
-    """With anything and a parameter: it does not start at a multiple of its element's size."""
+    def __init__(self, generator: Generator[_T], /) -> None: ...
+    def __enter__(self) -> _T: ...
+    def __exit__(self, *error: object) -> None: ...
 
 class ParameterError(ValueError):
     """Its arguments are a message and the parameter."""
@@ -233,16 +181,40 @@ class ParameterError(ValueError):
 class StalledError(RuntimeError):
     """Likewise, or None for the parameter."""
 
+class Found:
+    """What `prepare` has found. A parameter comes after its group's number."""
+
+    is_ready: bool
+    """If not, see to the next three lists, and prepare again."""
+    without_gradient: list[tuple[int, Tensor]]
+    """The gradient is placed otherwise, pending, or lazily negated: put one in `Step.gradients`."""
+    unconverted: list[tuple[int, Tensor]]
+    """The weight or its state is new, or has another form or place than when it was last converted."""
+    unfit_averages: list[tuple[int, int]]
+    """An average's number and an index: that accumulator does not suit its weight, or that is not aligned."""
+    fallen_back: list[tuple[int, Tensor]]
+    """The engine cannot address these."""
+    waiting: list[tuple[int, Tensor]]
+    """These need an update from tensor code."""
+    written: list[Tensor]
+    gpu: int
+    """The first CUDA device among the parameters, or -1."""
+    clips: bool
+
 class Stepper:
-    def prepare(
-        self, work: _Work, /
-    ) -> tuple[list[tuple[Repair, Any, Any]], list[tuple[dict[str, Any], Tensor]], list[Tensor], int, bool]:
-        """Check and plan a step. If it returns any repairs, make them and call it again.
+    """`Engine` in engine.hpp, over a step's groups. Each call acts on what was last prepared."""
 
-        The rest is the (group, parameter) pairs that the engine cannot serve, the tensors that it will write,
-        the first CUDA device among them or -1, and whether it clips.
-        """
+    has_begun: bool
 
-    def step(self, control: _Control, /) -> None: ...
+    def prepare(self, step: Step, with_gradients: bool, /) -> Found: ...
+    def prepare_piece(self, step: Step, params: list[Tensor], updates: list[Tensor] | None, /) -> Found: ...
+    def step(self, control: Control, /) -> None: ...
+    def begin(self, control: Control, /) -> None: ...
+    def apply(self, update_scale: float | None, /) -> None:
+        """With a scale, it commits the piece's updates."""
+
+    def end(self) -> None: ...
+    def abandon(self) -> None: ...
+    def stepped(self) -> list[Tensor]: ...
     def release(self) -> None:
         """Let go of all that `prepare` held."""

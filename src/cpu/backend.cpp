@@ -30,7 +30,7 @@ constexpr std::int64_t chunk_elements = chunk_blocks * block_size;
 /// Less work than this takes about as long as waking a thread.
 constexpr std::int64_t least_shared_elements = 32768;
 
-constexpr core::Verdict plain_verdict;
+constexpr core::StepDecision plain_decision;
 
 /// Linux keeps a flag for a process that has forked and not run a new program since.
 bool was_forked_before_loading() noexcept {
@@ -70,28 +70,28 @@ void for_each_chunk(std::int64_t chunks, std::int64_t elements, int threads, con
   }
 }
 
-/// A job's work in one phase of its survey.
+/// A job's work in one phase of its reduction.
 struct Items {
   std::int64_t count = 0;
   std::int64_t in_a_chunk = 1;
 };
 
-Items items_of(const Job& job, const core::Survey& survey, core::Phase phase) {
+Items items_of(const Job& job, const core::Reduction& reduction, core::Phase phase) {
   const auto fitting = [](std::int64_t each) {
     return divide_up(chunk_elements, std::max<std::int64_t>(each, 1));
   };
   switch (phase) {
     case core::Phase::lines:
-      return {survey.matrices.count * survey.band_count(),
-              fitting(std::min(survey.rows.count, core::band_rows) * survey.columns.count)};
+      return {reduction.matrices.count * reduction.band_count(),
+              fitting(std::min(reduction.rows.count, core::band_rows) * reduction.columns.count)};
     case core::Phase::gather:
-      return {survey.lines_to_gather(), fitting(16 + survey.band_count())};
+      return {reduction.lines_to_gather(), fitting(16 + reduction.band_count())};
     case core::Phase::factors:
-      return {survey.matrices.whole, fitting(8 * (survey.rows.whole + survey.columns.whole))};
+      return {reduction.matrices.whole, fitting(8 * (reduction.rows.whole + reduction.columns.whole))};
     case core::Phase::updates:
       return {size_of(job), chunk_elements};
     default:
-      return {divide_up(size_of(job), survey.slice), fitting(survey.slice)};
+      return {divide_up(size_of(job), reduction.slice), fitting(reduction.slice)};
   }
 }
 
@@ -114,7 +114,7 @@ class CpuBackend final : public core::Backend {
 
   Scratch scratch(std::size_t count) override {
     numbers_.resize(std::max(count, numbers_.size()));
-    return {&verdict_, numbers_.data(), &skipped_in_a_row_};
+    return {&decision_, numbers_.data(), &skipped_in_a_row_};
   }
 
   double* room(Room which, std::size_t count) override {
@@ -137,7 +137,7 @@ class CpuBackend final : public core::Backend {
     }
   }
 
-  void sum_squares(std::int32_t norm_part, double* out) override {
+  void sum_squares(std::int32_t norm_part, double* out, bool adds) override {
     partials_.assign(starts_.back(), 0);
     for_each_job_chunk(starts_, 0, batch_->jobs.size(), [&](std::size_t j, std::int64_t chunk) {
       // A job has no fewer chunks of blocks than of elements, so the last ranges may be empty.
@@ -146,48 +146,51 @@ class CpuBackend final : public core::Backend {
                                                             part_of(size_of(job), chunk, chunk_elements));
       }
     });
-    sum(partials_.data(), partials_.size(), out);
+    sum(partials_.data(), partials_.size(), out, adds);
   }
 
-  void sum(const double* numbers, std::size_t count, double* out) override {
-    *out = std::accumulate(numbers, numbers + count, 0.0);
+  void sum(const double* numbers, std::size_t count, double* out, bool adds) override {
+    *out = std::accumulate(numbers, numbers + count, adds ? *out : 0.0);
   }
 
-  void decide(const core::Decision& decision, core::Verdict* out) override { core::decide(decision, *out); }
+  void decide(const core::DecisionInputs& inputs, core::StepDecision* out) override {
+    core::decide(inputs, *out);
+  }
 
-  void survey(core::Phase phase, const core::Verdict* verdict) override {
-    if (verdict != nullptr && verdict->skip) {
+  void reduce(core::Phase phase, const core::StepDecision* decision) override {
+    if (decision != nullptr && decision->skip) {
       return;
     }
     const std::vector<Job>& jobs = batch_->jobs;
     const auto items = [&](std::size_t j) {
-      return takes(jobs[j], phase) ? items_of(jobs[j], batch_->surveys[jobs[j].survey], phase) : Items{};
+      return takes(jobs[j], phase) ? items_of(jobs[j], batch_->reductions[jobs[j].reduction], phase)
+                                   : Items{};
     };
-    survey_starts_.resize(jobs.size() + 1);
+    reduction_starts_.resize(jobs.size() + 1);
     for (std::size_t j = 0; j < jobs.size(); ++j) {
       const Items own = items(j);
-      survey_starts_[j + 1] = survey_starts_[j] + divide_up(own.count, own.in_a_chunk);
+      reduction_starts_[j + 1] = reduction_starts_[j] + divide_up(own.count, own.in_a_chunk);
     }
-    partials_.resize(2 * survey_starts_.back());
-    for_each_job_chunk(survey_starts_, 0, jobs.size(), [&](std::size_t j, std::int64_t chunk) {
+    partials_.resize(2 * reduction_starts_.back());
+    for_each_job_chunk(reduction_starts_, 0, jobs.size(), [&](std::size_t j, std::int64_t chunk) {
       const Rule& rule = groups_[jobs[j].group].rule;
-      const Surveyed subject{jobs[j],
-                             batch_->surveys[jobs[j].survey],
-                             std::get_if<Adafactor>(&rule),
-                             std::get_if<Prodigy>(&rule),
-                             batch_->geometry.data(),
-                             verdict != nullptr ? verdict->grad_factor : 1};
+      const Reduced subject{jobs[j],
+                            batch_->reductions[jobs[j].reduction],
+                            std::get_if<Adafactor>(&rule),
+                            std::get_if<Prodigy>(&rule),
+                            batch_->geometry.data(),
+                            decision != nullptr ? decision->grad_factor : 1};
       const Items own = items(j);
-      loops_->survey(phase, subject, part_of(own.count, chunk, own.in_a_chunk),
-                     &partials_[2 * (survey_starts_[j] + chunk)]);
+      loops_->reduce(phase, subject, part_of(own.count, chunk, own.in_a_chunk),
+                     &partials_[2 * (reduction_starts_[j] + chunk)]);
     });
     for (std::size_t j = 0; phase >= core::Phase::updates && j < jobs.size(); ++j) {
       if (takes(jobs[j], phase)) {
-        const core::Survey& survey = batch_->surveys[jobs[j].survey];
-        sum_pairs(partials_.data() + 2 * survey_starts_[j], survey_starts_[j + 1] - survey_starts_[j],
-                  survey.totals);
-        survey.totals[0] *= survey.share_of_totals();
-        survey.totals[1] *= survey.share_of_totals();
+        const core::Reduction& reduction = batch_->reductions[jobs[j].reduction];
+        sum_pairs(partials_.data() + 2 * reduction_starts_[j],
+                  reduction_starts_[j + 1] - reduction_starts_[j], reduction.totals);
+        reduction.totals[0] *= reduction.share_of_totals();
+        reduction.totals[1] *= reduction.share_of_totals();
       }
     }
   }
@@ -200,11 +203,11 @@ class CpuBackend final : public core::Backend {
   }
 
   void advance(const Group& group, double* scalars, const double* sums,
-               const core::Verdict* verdict) override {
+               const core::StepDecision* decision) override {
     std::visit(
         [&]<class R>(const R& rule) {
           if constexpr (rules::KeepsScalars<R>) {
-            if (!verdict->skip) {
+            if (!decision->skip) {
               rule.advance(scalars, sums);
             }
           }
@@ -212,13 +215,13 @@ class CpuBackend final : public core::Backend {
         group.rule);
   }
 
-  void step(const core::Verdict* verdict) override {
+  void step(const core::StepDecision* decision) override {
     const core::Tables tables{batch_->geometry.data(), batch_->accumulators.data(),
-                              verdict != nullptr ? verdict : &plain_verdict};
-    if (tables.verdict->skip) {
+                              decision != nullptr ? decision : &plain_decision};
+    if (tables.decision->skip) {
       return;
     }
-    advance_counters(tables.verdict->grad_factor);
+    advance_counters(tables.decision->grad_factor);
     std::size_t first = 0;
     for (const std::size_t end : batch_->wave_ends) {
       for_each_job_chunk(starts_, first, end, [&](std::size_t j, std::int64_t chunk) {
@@ -233,7 +236,7 @@ class CpuBackend final : public core::Backend {
     const std::int64_t chunks = divide_up(bundle.size, chunk_elements);
     for_each_chunk<KeepSubnormals>(chunks, bundle.size, threads_, [&](std::int64_t chunk) {
       loops_->combine(bundle.operands.data(), coefficients.data(), static_cast<int>(coefficients.size()),
-                      bundle.nudges, bundle.geometry.data(), part_of(bundle.size, chunk, chunk_elements));
+                      bundle.dither, bundle.geometry.data(), part_of(bundle.size, chunk, chunk_elements));
     });
   }
 
@@ -282,7 +285,8 @@ class CpuBackend final : public core::Backend {
     std::optional<std::tuple<int, DType, double, double, const double*>> known;
     const core::Constants* known_constants = nullptr;
     rules::Counters after{};
-    for (std::size_t j = 0; j < batch_->jobs.size(); ++j) {
+    const std::size_t running = batch_->wave_ends.empty() ? 0 : batch_->wave_ends.back();
+    for (std::size_t j = 0; j < running; ++j) {
       const Job& job = batch_->jobs[j];
       if (job.rule == Job::no_rule) {
         continue;
@@ -319,12 +323,12 @@ class CpuBackend final : public core::Backend {
   std::span<const Group> groups_;
   std::int64_t elements_ = 0;
   std::vector<std::int64_t> starts_;  ///< Each job's first chunk, then the total.
-  std::vector<std::int64_t> survey_starts_;
-  std::array<std::vector<double>, 2> rooms_;
+  std::vector<std::int64_t> reduction_starts_;
+  std::array<std::vector<double>, rooms> rooms_;
   std::vector<core::Constants> constants_;
   std::vector<double> partials_;
   std::vector<double> numbers_;
-  core::Verdict verdict_;
+  core::StepDecision decision_;
   std::int64_t skipped_in_a_row_ = 0;
 };
 

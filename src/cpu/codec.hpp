@@ -3,9 +3,9 @@
 // Moves `Lanes::width` elements at a time between a storage format and registers.
 //
 // A codec is made for one `Run`, and visits its elements in order: `load`, then `store`. A blocked state is
-// also told when each block opens, and writes only when a batch of them closes.
+// also told when each block opens, and writes only when a group of them closes.
 
-#include "cpu/batch.hpp"
+#include "cpu/block_group.hpp"
 #include "cpu/loops.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
@@ -24,10 +24,10 @@ THALWEG_INLINE void prefetch(const Stored* elements, std::int64_t at) {
   }
 }
 
-/// Plain numbers. With `Dealt`, floats are held in the order of `Lanes`' parts, as decoded ones are.
-template <class T, bool Dealt>
+/// Plain numbers. With `Interleaved`, floats are held in the order of `Lanes`' parts, as decoded ones are.
+template <class T, bool Interleaved>
 struct Plain {
-  static constexpr bool reorders = Dealt && std::is_same_v<T, float>;
+  static constexpr bool reorders = Interleaved && std::is_same_v<T, float>;
 
   THALWEG_INLINE static Values<T> load(const T* from) {
     Values<T> values;
@@ -35,7 +35,7 @@ struct Plain {
       values[i] = THALWEG_ISA::load<Vector<T>>(from + i * vector_bytes / sizeof(T));
     }
     if constexpr (reorders) {
-      return Lanes::dealt(values);
+      return Lanes::interleaved(values);
     }
     return values;
   }
@@ -71,7 +71,7 @@ THALWEG_INLINE Values<float> to_floats(Values<double> values) {
   for (std::size_t i = 0; i < values.size(); ++i) {
     pieces[i] = __builtin_convertvector(values[i], Piece);
   }
-  return Lanes::dealt(same_bits<Values<float>>(pieces));
+  return Lanes::interleaved(same_bits<Values<float>>(pieces));
 }
 
 /// Elements that lie one after another in memory, in whole vectors.
@@ -105,11 +105,11 @@ template <DType Weight>
 Pass pass_for(const core::Job& job);
 
 /// float32 or float64 weights, and their gradients.
-template <class T, bool Dealt>
+template <class T, bool Interleaved>
 class PlainWeights {
  public:
   using Value = T;
-  static constexpr bool dealt = Dealt;
+  static constexpr bool interleaved = Interleaved;
 
   THALWEG_INLINE PlainWeights(const Run& run, const core::Constants& /*constants*/)
       : weights_(static_cast<T*>(run.weight)),
@@ -119,14 +119,14 @@ class PlainWeights {
 
   [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
     prefetch(weights_ahead_, at);
-    return Plain<T, Dealt>::load(weights_ + at);
+    return Plain<T, Interleaved>::load(weights_ + at);
   }
   [[nodiscard]] THALWEG_INLINE Values<T> gradient(std::int64_t at) const {
     prefetch(grads_ahead_, at);
-    return Plain<T, Dealt>::load(grads_ + at);
+    return Plain<T, Interleaved>::load(grads_ + at);
   }
   THALWEG_INLINE void store(std::int64_t at, Values<T> values, Halves /*noise*/) {
-    Plain<T, Dealt>::store(weights_ + at, values);
+    Plain<T, Interleaved>::store(weights_ + at, values);
   }
 
  private:
@@ -142,7 +142,7 @@ template <class Half, class Remainder>
 class SplitWeights {
  public:
   using Value = float;
-  static constexpr bool dealt = true;
+  static constexpr bool interleaved = true;
 
   THALWEG_INLINE SplitWeights(const Run& run, const core::Constants&)
       : weights_(static_cast<std::uint16_t*>(run.weight)),
@@ -208,10 +208,10 @@ struct NoState {
   [[nodiscard]] THALWEG_INLINE static Values<T> load(std::int64_t /*at*/) { return {}; }
   THALWEG_INLINE static void store(std::int64_t /*at*/, int /*vector*/, Values<T> /*values*/,
                                    Halves /*noise*/) {}
-  THALWEG_INLINE static void close(const Batch& /*batch*/) {}
+  THALWEG_INLINE static void close(const BlockGroup& /*group*/) {}
 };
 
-template <class T, bool Dealt>
+template <class T, bool Interleaved>
 class PlainState : public NoState<T> {
  public:
   THALWEG_INLINE PlainState(const Run& run, const core::Constants& constants, int state, Held& held)
@@ -219,10 +219,10 @@ class PlainState : public NoState<T> {
 
   [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
     prefetch(elements_, at);
-    return Plain<T, Dealt>::load(elements_ + at);
+    return Plain<T, Interleaved>::load(elements_ + at);
   }
   THALWEG_INLINE void store(std::int64_t at, int /*vector*/, Values<T> values, Halves /*noise*/) {
-    Plain<T, Dealt>::store(elements_ + at, values);
+    Plain<T, Interleaved>::store(elements_ + at, values);
   }
 
  private:
@@ -257,7 +257,7 @@ class BlockedState {
         noise_(constants.code_noise[state].from(run.first)),
         held_(held) {}
 
-  /// `block` and `vector` count from the start of the batch.
+  /// `block` and `vector` count from the start of the group.
   THALWEG_INLINE void open(int block) { grid_ = formats::Grid::of(scales_[block]); }
 
   [[nodiscard]] THALWEG_INLINE Values<T> load(std::int64_t at) const {
@@ -269,9 +269,9 @@ class BlockedState {
     held_[vector] = formats::round_for_block<Lanes>(to_floats(values), noise);
   }
 
-  THALWEG_INLINE void close(const Batch& batch) {
-    encode_batch<Codec>(batch, held_, noise_.from(batch.at), codes_ + batch.at, scales_);
-    scales_ += batch.blocks;
+  THALWEG_INLINE void close(const BlockGroup& group) {
+    encode_group<Codec>(group, held_, noise_.from(group.at), codes_ + group.at, scales_);
+    scales_ += group.blocks;
   }
 
  private:
@@ -282,13 +282,13 @@ class BlockedState {
   Held& held_;
 };
 
-template <Format F, class T, bool Dealt>
-using State = std::conditional_t<
+template <Format F, class T, bool Interleaved>
+using StateCodec = std::conditional_t<
     F == Format::none, NoState<T>,
     std::conditional_t<F == Format::bfloat16, Bf16State<T>,
                        std::conditional_t<F == Format::signed8, BlockedState<T, formats::SignedBlocks>,
                                           std::conditional_t<F == Format::positive8,
                                                              BlockedState<T, formats::PositiveBlocks>,
-                                                             PlainState<T, Dealt>>>>>;
+                                                             PlainState<T, Interleaved>>>>>;
 
 }  // namespace thalweg::cpu::THALWEG_ISA

@@ -71,9 +71,9 @@ THALWEG_INLINE V shuffle(V a, V b) {
   (std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>());
 }
 
-/// Elements are dealt to two 32-bit parts in the order that is quickest to widen and narrow: one to each in
-/// turn with AVX-512, and otherwise four. No instruction is spent on undoing that, except where floats in
-/// memory meet 16-bit lanes: see `dealt` and `gathered`.
+/// Elements are spread over two 32-bit parts in the order that is quickest to widen and narrow: one to each
+/// in turn with AVX-512, and otherwise four. No instruction is spent on undoing that, except where floats in
+/// memory meet 16-bit lanes: see `interleaved` and `gathered`.
 struct Lanes {
   static constexpr int width = vector_bytes / 2;
   static constexpr int parts = 2;
@@ -107,7 +107,7 @@ struct Lanes {
   }
 
   /// From the order of memory to that of the parts, and back.
-  THALWEG_INLINE static AllFloats dealt(AllFloats x) {
+  THALWEG_INLINE static AllFloats interleaved(AllFloats x) {
     return {shuffle<dealing<0>>(x[0], x[1]), shuffle<dealing<1>>(x[0], x[1])};
   }
   THALWEG_INLINE static AllFloats gathered(AllFloats x) {
@@ -261,7 +261,7 @@ struct Lanes {
   // The rest serves the functions above. GCC checks access to a shuffle's pattern where it is expanded.
   using Raw = Vector<long long>;
 
-  static constexpr int hand = vector_bytes == 64 ? 1 : 4;  ///< The elements that a part is dealt at a time.
+  static constexpr int hand = vector_bytes == 64 ? 1 : 4;  ///< The elements that a part takes at a time.
 
   /// `Source` counts in groups of lanes. GCC finds the quick instructions only if their type says so.
   template <int Group, auto Source>

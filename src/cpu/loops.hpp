@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/survey.hpp"
+#include "kernels/reduction.hpp"
 #include "thalweg/engine.hpp"
 
 namespace thalweg::cpu {
@@ -12,9 +12,9 @@ struct Range {
 };
 
 /// A job that has sums to take.
-struct Surveyed {
+struct Reduced {
   const core::Job& job;
-  const core::Survey& survey;
+  const core::Reduction& reduction;
   const Adafactor* adafactor;  ///< One of these is its rule.
   const Prodigy* prodigy;
   const std::int64_t* geometry;
@@ -30,11 +30,11 @@ struct Loops {
                  Range blocks);
   /// The items are bands, lines, matrices, elements or samples, by phase. The last two phases leave their
   /// sums in `pair`.
-  void (*survey)(core::Phase phase, const Surveyed& surveyed, Range items, double* pair);
+  void (*reduce)(core::Phase phase, const Reduced& reduced, Range items, double* pair);
   double (*sum_squares)(const core::Operand& operand, const std::int64_t* geometry, Range elements);
   /// operands[0] = Σ coefficients[i]·operands[i + 1].
   void (*combine)(const core::Operand* operands, const double* coefficients, int inputs,
-                  formats::Nudges nudges, const std::int64_t* geometry, Range elements);
+                  formats::DitherNoise dither, const std::int64_t* geometry, Range elements);
   /// Sets `out`, as `Engine::gram` describes. The origin is operands[0].
   void (*gram)(const core::Operand* operands, int points, const std::int64_t* geometry, Range elements,
                double* out);

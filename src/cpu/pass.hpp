@@ -9,16 +9,16 @@
 
 namespace thalweg::cpu::THALWEG_ISA {
 
-template <class T, bool Dealt>
+template <class T, bool Interleaved>
 THALWEG_INLINE void add_samples(const Run& run, int count, std::int64_t at, const Values<T>& weights) {
   for (int s = 0; s < count; ++s) {
     auto* const average = static_cast<T*>(run.samples[s].average);
     prefetch(average, at);
-    Values<T> values = Plain<T, Dealt>::load(average + at);
+    Values<T> values = Plain<T, Interleaved>::load(average + at);
     for (std::size_t i = 0; i < values.size(); ++i) {
       values[i] = core::averaged(values[i], weights[i], static_cast<T>(run.samples[s].share));
     }
-    Plain<T, Dealt>::store(average + at, values);
+    Plain<T, Interleaved>::store(average + at, values);
   }
 }
 
@@ -29,9 +29,9 @@ void pass(const Run& run, const core::Constants& constants) {
   const int samples = run.sample_count;
   Weights weights(run, constants);
   std::array<Held, max_states> held;
-  State<First, T, Weights::dealt> first(run, constants, 0, held[0]);
-  State<Second, T, Weights::dealt> second(run, constants, 1, held[1]);
-  State<Third, T, Weights::dealt> third(run, constants, 2, held[2]);
+  StateCodec<First, T, Weights::interleaved> first(run, constants, 0, held[0]);
+  StateCodec<Second, T, Weights::interleaved> second(run, constants, 1, held[1]);
+  StateCodec<Third, T, Weights::interleaved> third(run, constants, 2, held[2]);
 
   NoiseLanes noises(constants.fine_noise, run.first);
 
@@ -53,25 +53,25 @@ void pass(const Run& run, const core::Constants& constants) {
     third.store(at, vector, c, noise);
     weights.store(at, w, noise);
     if (samples > 0) [[unlikely]] {
-      add_samples<T, Weights::dealt>(run, samples, at, w);
+      add_samples<T, Weights::interleaved>(run, samples, at, w);
     }
   };
 
   if constexpr (traits_of(First).blocked || traits_of(Second).blocked || traits_of(Third).blocked) {
-    for (Batch batch(run.count, run.row_length, run.column); batch.next();) {
-      std::int64_t at = batch.at;
-      for (int block = 0, vector = 0; block < batch.blocks; ++block) {
+    for (BlockGroup group(run.count, run.row_length, run.column); group.next();) {
+      std::int64_t at = group.at;
+      for (int block = 0, vector = 0; block < group.blocks; ++block) {
         first.open(block);
         second.open(block);
         third.open(block);
 #pragma GCC unroll 1
-        for (const int end = vector + batch.vectors[block]; vector < end; ++vector, at += width) {
+        for (const int end = vector + group.vectors[block]; vector < end; ++vector, at += width) {
           step(at, vector);
         }
       }
-      first.close(batch);
-      second.close(batch);
-      third.close(batch);
+      first.close(group);
+      second.close(group);
+      third.close(group);
     }
   } else {
     for (std::int64_t at = 0, count = run.count; at < count; at += width) {
@@ -84,16 +84,16 @@ template <class Weights>
 void only_average(const Run& run, const core::Constants& constants) {
   const Weights weights(run, constants);
   for (std::int64_t at = 0; at < run.count; at += width) {
-    add_samples<typename Weights::Value, Weights::dealt>(run, run.sample_count, at, weights.load(at));
+    add_samples<typename Weights::Value, Weights::interleaved>(run, run.sample_count, at, weights.load(at));
   }
 }
 
-template <DType Weight, bool Quantized, bool Dealt>
+template <DType Weight, bool Quantized, bool Interleaved>
 using WeightsOf = std::conditional_t<
     is_16_bit_float(Weight),
     SplitWeights<std::conditional_t<Weight == DType::bfloat16, formats::Bf16, formats::Fp16>,
                  std::conditional_t<Quantized, std::int8_t, std::int16_t>>,
-    PlainWeights<std::conditional_t<Weight == DType::float64, double, float>, Dealt>>;
+    PlainWeights<std::conditional_t<Weight == DType::float64, double, float>, Interleaved>>;
 
 template <std::size_t Form, DType Weight, bool Quantized>
 constexpr Pass pass_of() {

@@ -35,9 +35,9 @@ THALWEG_INLINE void encode_block(const Operand& operand, const Tile& tile, float
     held[v] = formats::round_for_block<Lanes>(to_floats(Plain<double, false>::load(values + v * width)),
                                               noise.next());
   }
-  Batch batch(block_size, block_size, 0);
-  batch.next();
-  encode_batch<Codec>(batch, held, constants.code_noise[0].from(tile.first), codes.data(), scale);
+  BlockGroup group(block_size, block_size, 0);
+  group.next();
+  encode_group<Codec>(group, held, constants.code_noise[0].from(tile.first), codes.data(), scale);
   copy<Direction::out>(operand, tile, codes.data());
 }
 

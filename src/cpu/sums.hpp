@@ -74,8 +74,8 @@ inline double sum_squares(const Operand& operand, const std::int64_t* geometry, 
   return sum.total(0);
 }
 
-inline void combine(const Operand* operands, const double* coefficients, int inputs, formats::Nudges nudges,
-                    const std::int64_t* geometry, Range elements) {
+inline void combine(const Operand* operands, const double* coefficients, int inputs,
+                    formats::DitherNoise dither, const std::int64_t* geometry, Range elements) {
   Buffer<double> buffer;
   double* const sums = buffer.data();
   for_each_tile(geometry, elements, [&](const Tile& tile) {
@@ -91,15 +91,15 @@ inline void combine(const Operand* operands, const double* coefficients, int inp
         }
       });
     }
-    if (!nudges.present) {
+    if (!dither.present) {
       write(operands[0], tile, sums);
     } else if (const std::int64_t first = tile.first; operands[0].dtype == DType::bfloat16) {
       write_as<std::uint16_t>(operands[0], tile, [=](int i) {
-        return formats::nearest<formats::Bf16>(sums[i], nudges.at(first + i));
+        return formats::nearest<formats::Bf16>(sums[i], dither.at(first + i));
       });
     } else {
       write_as<std::uint16_t>(operands[0], tile, [=](int i) {
-        return formats::nearest<formats::Fp16>(sums[i], nudges.at(first + i));
+        return formats::nearest<formats::Fp16>(sums[i], dither.at(first + i));
       });
     }
   });

@@ -3,7 +3,7 @@
 // What the host and the kernels in device/ agree on: the shape of a launch, and each kernel's arguments.
 
 #include "kernels/decide.hpp"
-#include "kernels/survey.hpp"
+#include "kernels/reduction.hpp"
 
 namespace thalweg::cuda {
 
@@ -16,7 +16,7 @@ inline constexpr int chunk_elements = chunk_blocks * block_size;
 
 /// All that is fixed when a pass is compiled.
 struct Variant {
-  /// The bits of `turned`.
+  /// The bits of `transposed`.
   enum Part : std::uint8_t { weight_part, grad_part, remainder_part, average_part, first_state_part };
 
   std::int32_t rule = core::Job::no_rule;
@@ -25,12 +25,12 @@ struct Variant {
   Format remainder = Format::none;
   std::array<Format, max_states> states{};
   bool averages = false;
-  std::uint8_t width = 0;   ///< The elements of a storage block that one thread takes.
-  std::uint8_t packet = 1;  ///< How many of those lie side by side, and are moved by one instruction.
-  std::uint8_t taps = 0;    ///< Of the operands that are channels-last filters.
-  std::uint8_t turned = 0;  ///< Which those are.
-  bool strided = false;     ///< Any operand may have any strides.
-  bool by_row = false;      ///< Its first two states are the factors of one matrix, whose rows are the job's.
+  std::uint8_t width = 0;       ///< The elements of a storage block that one thread takes.
+  std::uint8_t packet = 1;      ///< How many of those lie side by side, and are moved by one instruction.
+  std::uint8_t taps = 0;        ///< Of the operands that are channels-last filters.
+  std::uint8_t transposed = 0;  ///< Which those are.
+  bool strided = false;         ///< Any operand may have any strides.
+  bool by_row = false;  ///< Its first two states are the factors of one matrix, whose rows are the job's.
 
   bool operator==(const Variant&) const = default;
 };
@@ -70,7 +70,7 @@ struct PassArguments {
   JobList list;
   const Layout* layouts;             ///< One for each job.
   const core::Constants* constants;  ///< Likewise.
-  core::Tables tables;               ///< The verdict may be null.
+  core::Tables tables;               ///< The decision may be null.
 };
 
 /// A `Group` as plain data.
@@ -95,24 +95,24 @@ struct PrologueArguments {
   OptionsTable options;
   core::Constants* constants;  ///< One for each job.
   std::int64_t count;
-  const core::Verdict* verdict;  ///< May be null.
+  const core::StepDecision* decision;  ///< May be null.
 };
 
 struct AdvanceArguments {
   Options options;
   double* scalars;
   const double* sums;
-  const core::Verdict* verdict;
+  const core::StepDecision* decision;
 };
 
-struct SurveyArguments {
+struct ReductionArguments {
   JobList list;
   const Layout* layouts;  ///< One for each job.
-  const core::Survey* surveys;
+  const core::Reduction* reductions;
   OptionsTable options;
   const std::int64_t* geometry;
-  const core::Verdict* verdict;  ///< May be null.
-  double* partials;              ///< A pair for each chunk.
+  const core::StepDecision* decision;  ///< May be null.
+  double* partials;                    ///< A pair for each chunk.
 };
 
 /// In the phase `factors`, a thread block takes each matrix with this many lines, and otherwise a thread
@@ -121,8 +121,10 @@ inline constexpr int many_lines = 64;
 
 /// Where `lines` is not tiled, each thread of this many chunks sums one row. In the rest, each sums one band
 /// of one column.
-THALWEG_INLINE std::int64_t row_chunks(const core::Survey& survey) {
-  return survey.is_vector ? 0 : core::divide_up(survey.matrices.count * survey.rows.count, threads_per_block);
+THALWEG_INLINE std::int64_t row_chunks(const core::Reduction& reduction) {
+  return reduction.is_vector
+             ? 0
+             : core::divide_up(reduction.matrices.count * reduction.rows.count, threads_per_block);
 }
 
 struct PairsArguments {
@@ -160,8 +162,8 @@ using LargeUpload =
     UploadArguments<2040>;  ///< Arguments may take 32,764 bytes from CUDA 12.1, and 4,096 before.
 
 struct DecideArguments {
-  core::Decision decision;
-  core::Verdict* out;
+  core::DecisionInputs inputs;
+  core::StepDecision* out;
 };
 
 struct SquaresArguments {
@@ -190,7 +192,7 @@ struct BundleView {
 struct CombineArguments {
   BundleView bundle;
   const double* coefficients;
-  formats::Nudges nudges;
+  formats::DitherNoise dither;
 };
 
 struct GramArguments {

@@ -22,17 +22,18 @@ Options options_of(const Group& group) {
   return options;
 }
 
-std::int64_t chunks_in(const PhaseVariant& variant, const Job& job, const core::Survey& survey) {
-  const std::int64_t bands = survey.matrices.count * survey.band_count();
+std::int64_t chunks_in(const PhaseVariant& variant, const Job& job, const core::Reduction& reduction) {
+  const std::int64_t bands = reduction.matrices.count * reduction.band_count();
   switch (variant.phase) {
     case core::Phase::lines:
-      return variant.tiled ? bands * survey.strip_count
-                           : row_chunks(survey) + divide_up(bands * survey.columns.count, threads_per_block);
+      return variant.tiled
+                 ? bands * reduction.strip_count
+                 : row_chunks(reduction) + divide_up(bands * reduction.columns.count, threads_per_block);
     case core::Phase::gather:
-      return divide_up(survey.lines_to_gather(), threads_per_block);
+      return divide_up(reduction.lines_to_gather(), threads_per_block);
     case core::Phase::factors:
-      return divide_up(survey.matrices.whole,
-                       survey.rows.whole + survey.columns.whole >= many_lines ? 1 : threads_per_block);
+      return divide_up(reduction.matrices.whole,
+                       reduction.rows.whole + reduction.columns.whole >= many_lines ? 1 : threads_per_block);
     default:  // An empty shard has totals too.
       return std::max<std::int64_t>(divide_up(block_count(job), chunk_blocks), 1);
   }
@@ -48,7 +49,7 @@ class CudaBackend final : public core::Backend {
     if (skipped_in_a_row_ == nullptr) {
       skipped_in_a_row_ = new_pinned_counter(launcher_.device());
     }
-    return {verdict_.reserve<core::Verdict>(launcher_, 1), numbers_.reserve<double>(launcher_, count),
+    return {decision_.reserve<core::StepDecision>(launcher_, 1), numbers_.reserve<double>(launcher_, count),
             skipped_in_a_row_};
   }
 
@@ -64,7 +65,7 @@ class CudaBackend final : public core::Backend {
     for (Job& job : jobs_) {
       const auto accumulators =
           std::span(batch.accumulators).subspan(job.first_accumulator, job.accumulators);
-      variants_.push_back(choose_variant(job, accumulators, batch.geometry.data(), batch.surveys.data()));
+      variants_.push_back(choose_variant(job, accumulators, batch.geometry.data(), batch.reductions.data()));
       layouts_.push_back(layout_of(job, batch.geometry.data()));
     }
     launches_.clear();
@@ -73,7 +74,7 @@ class CudaBackend final : public core::Backend {
     norm_ = list(0, 0, jobs_.size(), [&](std::size_t j) {
       return jobs_[j].norm_part >= 0 ? divide_up(size_of(jobs_[j]), chunk_elements) : 0;
     });
-    plan_phases(batch.surveys, groups);
+    plan_phases(batch.reductions, groups);
     std::size_t first = 0;
     for (const std::size_t end : batch.wave_ends) {
       plan_wave(first, end);
@@ -88,35 +89,35 @@ class CudaBackend final : public core::Backend {
                  table_.add<core::Accumulator>(batch.accumulators),
                  table_.add<std::int64_t>(members_),
                  table_.add<std::int64_t>(starts_),
-                 table_.add<core::Survey>(batch.surveys)};
+                 table_.add<core::Reduction>(batch.reductions)};
     // Reserved now, so that running out of memory stops the step before it writes anything.
     device_constants_ = constants_.reserve<core::Constants>(launcher_, jobs_.size());
     table_.upload(launcher_);
   }
 
-  void sum_squares(std::int32_t norm_part, double* out) override {
+  void sum_squares(std::int32_t norm_part, double* out, bool adds) override {
     launcher_.expect(Common::sum);
     launcher_.expect(Common::decide);
     const std::int64_t chunks = chunks_of(norm_);
     auto* partials = partials_.reserve<double>(launcher_, chunks);
     launcher_.launch(Common::squares, chunks,
                      SquaresArguments{on_device(norm_), table_[sections_.geometry], norm_part, partials});
-    sum(partials, chunks, out);
+    sum(partials, chunks, out, adds);
   }
 
-  void sum(const double* numbers, std::size_t count, double* out) override {
-    launcher_.launch(Common::sum, 1, SumArguments{numbers, static_cast<std::int64_t>(count), out, false});
+  void sum(const double* numbers, std::size_t count, double* out, bool adds) override {
+    launcher_.launch(Common::sum, 1, SumArguments{numbers, static_cast<std::int64_t>(count), out, adds});
   }
 
-  void decide(const core::Decision& decision, core::Verdict* out) override {
-    launcher_.launch(Common::decide, 1, DecideArguments{decision, out});
+  void decide(const core::DecisionInputs& inputs, core::StepDecision* out) override {
+    launcher_.launch(Common::decide, 1, DecideArguments{inputs, out});
   }
 
-  void survey(core::Phase phase, const core::Verdict* verdict) override {
+  void reduce(core::Phase phase, const core::StepDecision* decision) override {
     for (const Launch& launch : phases_[static_cast<std::size_t>(phase)]) {
-      const SurveyArguments arguments{
-          on_device(launch), table_[sections_.layouts],  table_[sections_.surveys],
-          options_from(0),   table_[sections_.geometry], verdict,
+      const ReductionArguments arguments{
+          on_device(launch), table_[sections_.layouts],  table_[sections_.reductions],
+          options_from(0),   table_[sections_.geometry], decision,
           device_pairs_};
       launcher_.launch(launch.kernel, chunks_of(launch), arguments);
       if (phase >= core::Phase::updates) {
@@ -130,19 +131,19 @@ class CudaBackend final : public core::Backend {
   }
 
   void advance(const Group& group, double* scalars, const double* sums,
-               const core::Verdict* verdict) override {
+               const core::StepDecision* decision) override {
     launcher_.launch(launcher_.expect(Advance{static_cast<std::int32_t>(group.rule.index())}), 1,
-                     AdvanceArguments{options_of(group), scalars, sums, verdict});
+                     AdvanceArguments{options_of(group), scalars, sums, decision});
   }
 
-  void step(const core::Verdict* verdict) override {
-    const core::Tables tables{table_[sections_.geometry], table_[sections_.accumulators], verdict};
+  void step(const core::StepDecision* decision) override {
+    const core::Tables tables{table_[sections_.geometry], table_[sections_.accumulators], decision};
     for (const Launch& launch : launches_) {
       if (launch.is_prologue) {
         const auto count = static_cast<std::int64_t>(launch.end - launch.first);
         launcher_.launch(launch.kernel, divide_up(count, threads_per_block),
                          PrologueArguments{table_[sections_.jobs] + launch.first, options_from(launch.first),
-                                           device_constants_ + launch.first, count, verdict});
+                                           device_constants_ + launch.first, count, decision});
       } else {
         launcher_.launch(
             launch.kernel, chunks_of(launch),
@@ -157,7 +158,7 @@ class CudaBackend final : public core::Backend {
     const auto section = table_.add(coefficients);
     const BundleView view = upload(bundle);
     launcher_.launch(kernel, divide_up(bundle.size, chunk_elements),
-                     CombineArguments{view, table_[section], bundle.nudges});
+                     CombineArguments{view, table_[section], bundle.dither});
   }
 
   void gram(const core::Bundle& bundle, double* sums) override {
@@ -244,19 +245,19 @@ class CudaBackend final : public core::Backend {
     }
   }
 
-  void plan_phases(std::span<const core::Survey> surveys, std::span<const Group> groups) {
+  void plan_phases(std::span<const core::Reduction> reductions, std::span<const Group> groups) {
     for (std::size_t p = 0; p < phases_.size(); ++p) {
       const auto phase = static_cast<core::Phase>(p);
       phases_[p].clear();
-      add_launches(phases_[p], 0, surveys.empty() ? 0 : jobs_.size(), [&](std::size_t j) {
+      add_launches(phases_[p], 0, reductions.empty() ? 0 : jobs_.size(), [&](std::size_t j) {
         const Job& job = jobs_[j];
         if (!takes(job, phase)) {
           return std::pair<PhaseVariant, std::int64_t>();
         }
-        const core::Survey& survey = surveys[job.survey];
+        const core::Reduction& reduction = reductions[job.reduction];
         const PhaseVariant variant =
-            choose_phase_variant(phase, variants_[j], job, survey, groups[job.group].rule);
-        return std::pair(variant, chunks_in(variant, job, survey));
+            choose_phase_variant(phase, variants_[j], job, reduction, groups[job.group].rule);
+        return std::pair(variant, chunks_in(variant, job, reduction));
       });
       for (const Launch& launch :
            std::span(phases_[p]).first(phase >= core::Phase::updates ? phases_[p].size() : 0)) {
@@ -310,8 +311,8 @@ class CudaBackend final : public core::Backend {
 
   Launcher launcher_;
   Table table_;
-  Arena constants_, partials_, verdict_, numbers_, pairs_;
-  std::array<Arena, 2> rooms_;
+  Arena constants_, partials_, decision_, numbers_, pairs_;
+  std::array<Arena, rooms> rooms_;
   std::int64_t* skipped_in_a_row_ = nullptr;
 
   std::vector<Job> jobs_;
@@ -336,7 +337,7 @@ class CudaBackend final : public core::Backend {
     Table::Section<std::int64_t> geometry;
     Table::Section<core::Accumulator> accumulators;
     Table::Section<std::int64_t> members, starts;
-    Table::Section<core::Survey> surveys;
+    Table::Section<core::Reduction> reductions;
   } sections_;
   core::Constants* device_constants_ = nullptr;
   double* device_pairs_ = nullptr;

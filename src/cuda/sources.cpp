@@ -35,9 +35,9 @@ Source source(Common common) {
     case Common::sum:
       return kernel<SumArguments>("sum", "sums", "sum", "SumArguments");
     case Common::sum_pairs:
-      return kernel<PairsArguments>("sum_pairs", "survey", "sum_pairs", "PairsArguments");
+      return kernel<PairsArguments>("sum_pairs", "reduction", "sum_pairs", "PairsArguments");
     case Common::totals:
-      return kernel<SurveyArguments>("totals", "survey", "totals", "SurveyArguments");
+      return kernel<ReductionArguments>("totals", "reduction", "totals", "ReductionArguments");
     case Common::combine:
       return kernel<CombineArguments>("combine", "sums", "combine", "CombineArguments");
     default:
@@ -95,8 +95,8 @@ std::string text_of(const Variant& variant) {
                  ", DType::", thalweg::name_of(variant.grad), ", ", format(variant.remainder), ", {",
                  format(variant.states[0]), ", ", format(variant.states[1]), ", ", format(variant.states[2]),
                  "}, ", variant.averages, ", ", int{variant.width}, ", ", int{variant.packet}, ", ",
-                 int{variant.taps}, ", ", int{variant.turned}, ", ", variant.strided, ", ", variant.by_row,
-                 "}");
+                 int{variant.taps}, ", ", int{variant.transposed}, ", ", variant.strided, ", ",
+                 variant.by_row, "}");
 }
 
 int resident_blocks(const Variant& variant) {
@@ -118,18 +118,18 @@ Source source(const PhaseVariant& variant) {
   const char* phase = names.at(static_cast<std::size_t>(variant.phase));
   const bool reads_tensors = variant.tiled || variant.phase >= core::Phase::updates;
   const std::string name = message(
-      "survey_", phase,
+      "reduction_", phase,
       reads_tensors ? suffix_of(variant.tensors) : message("_", thalweg::name_of(variant.tensors.grad)),
       variant.tiled ? "_tiled" : "", variant.reads_weights ? "_with_weights" : "",
       variant.sliced ? "_sliced" : "");
   const std::string function =
-      message("survey<PhaseVariant{core::Phase::", phase, ", ", text_of(variant.tensors), ", ", variant.tiled,
+      message("reduce<PhaseVariant{core::Phase::", phase, ", ", text_of(variant.tensors), ", ", variant.tiled,
               ", ", variant.reads_weights, ", ", variant.sliced, "}>");
   // With fewer registers, a tile's second row is loaded only after the first is summed. One of 16 bits is too
   // little.
   const bool needs_registers = variant.tiled && is_16_bit_float(variant.tensors.grad);
   const int resident = std::min(resident_blocks(variant.tensors), needs_registers ? 3 : 4);
-  Source made = kernel<SurveyArguments>(name, "survey", function, "SurveyArguments", resident);
+  Source made = kernel<ReductionArguments>(name, "reduction", function, "ReductionArguments", resident);
   made.flushes = true;
   return made;
 }

@@ -34,21 +34,22 @@ void for_each_operand(const core::Job& job, std::span<const core::Accumulator> a
 }
 
 /// If the job is one flat matrix, its factors can be read with no strides.
-bool take_by_row(core::Job& job, std::span<const core::Accumulator> accumulators, const core::Survey& survey,
-                 bool blocked) {
+bool take_by_row(core::Job& job, std::span<const core::Accumulator> accumulators,
+                 const core::Reduction& reduction, bool blocked) {
   bool flat = true;
   for_each_operand(job, accumulators, [&](int part, const Operand& operand) {
     const bool is_factor = part == Variant::first_state_part || part == Variant::first_state_part + 1;
     flat = flat && (is_factor || operand.geometry == Operand::flat);
   });
-  const std::int64_t length = survey.columns.count;
+  const std::int64_t length = reduction.columns.count;
   const bool keeps_blocks = !blocked || job.blocks.row_length == length ||
                             (job.blocks.row_length % block_size == 0 && length % block_size == 0);
-  if (!flat || !keeps_blocks || survey.matrices.count != 1 || length < block_size / 2 || length >> 31 != 0) {
+  if (!flat || !keeps_blocks || reduction.matrices.count != 1 || length < block_size / 2 ||
+      length >> 31 != 0) {
     return false;
   }
   job.state[0].geometry = job.state[1].geometry = Operand::flat;
-  job.blocks = {survey.rows.count, length, core::divide_up(length, block_size)};
+  job.blocks = {reduction.rows.count, length, core::divide_up(length, block_size)};
   return true;
 }
 
@@ -69,7 +70,7 @@ std::uint8_t packet_for(const Operand& grad, std::int64_t row_length, std::initi
 }  // namespace
 
 Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumulators,
-                       const std::int64_t* geometry, const core::Survey* surveys) {
+                       const std::int64_t* geometry, const core::Reduction* reductions) {
   const bool steps = job.rule != core::Job::no_rule;
   const bool blocked = std::ranges::any_of(job.formats, [](Format f) { return traits_of(f).blocked; });
   Variant variant{.rule = job.rule,
@@ -79,12 +80,13 @@ Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumu
                   .states = steps ? job.formats : decltype(job.formats){},
                   .averages = !accumulators.empty()};
   variant.width = steps && blocked && variant.weight != DType::float64 ? 8 : 4;
-  variant.by_row = steps && job.factored && take_by_row(job, accumulators, surveys[job.survey], blocked);
+  variant.by_row =
+      steps && job.factored && take_by_row(job, accumulators, reductions[job.reduction], blocked);
 
   const core::Filters filters = core::filters_of(job, geometry);
   int widest = 1;
   unsigned flat = 0;
-  unsigned turned = 0;
+  unsigned transposed = 0;
   std::uintptr_t misalignment = 0;  // In elements.
   for_each_operand(job, accumulators, [&](int part, const Operand& operand) {
     widest = std::max(widest, size_of(operand.dtype));
@@ -92,23 +94,23 @@ Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumu
       flat |= 1U << part;
       misalignment |= reinterpret_cast<std::uintptr_t>(operand.data) / size_of(operand.dtype);
     } else {
-      turned |= 1U << part;
+      transposed |= 1U << part;
       variant.strided =
           variant.strided || filters.taps == 0 || core::filters_of(operand, geometry) != filters;
     }
   });
 
-  if (turned != 0) {
+  if (transposed != 0) {
     const std::int64_t length = filters.taps * filters.channels;
     const bool keeps_blocks = !blocked || job.blocks.row_length == length ||
                               (job.blocks.row_length % block_size == 0 && length % block_size == 0);
-    variant.strided = variant.strided || (flat & turned) != 0 || job.factored || !keeps_blocks ||
+    variant.strided = variant.strided || (flat & transposed) != 0 || job.factored || !keeps_blocks ||
                       length < block_size / 2 || (length | filters.stride) >> 31 != 0;
     if (variant.strided) {
       return variant;
     }
     variant.taps = static_cast<std::uint8_t>(filters.taps);
-    variant.turned = static_cast<std::uint8_t>(turned);
+    variant.transposed = static_cast<std::uint8_t>(transposed);
     job.blocks = {size_of(job) / length, length, core::divide_up(length, block_size)};
   }
 
@@ -120,14 +122,14 @@ Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumu
   // A wider run shares the work of fitting a block's grid among more elements, if the registers hold it.
   const bool all_blocked =
       std::ranges::all_of(job.formats, [](Format f) { return f == Format::none || traits_of(f).blocked; });
-  if (variant.packet == 8 && all_blocked && turned == 0) {
+  if (variant.packet == 8 && all_blocked && transposed == 0) {
     variant.width = 16;
   }
   return variant;
 }
 
 PhaseVariant choose_phase_variant(core::Phase phase, const Variant& pass, const core::Job& job,
-                                  const core::Survey& survey, const Rule& rule) {
+                                  const core::Reduction& reduction, const Rule& rule) {
   const DType working = working_dtype(pass.weight);
   PhaseVariant chosen{phase, {.weight = working, .grad = working}};
   Variant& tensors = chosen.tensors;
@@ -136,14 +138,14 @@ PhaseVariant choose_phase_variant(core::Phase phase, const Variant& pass, const 
   }
   tensors.grad = pass.grad;
   if (phase == core::Phase::lines) {
-    chosen.tiled = !survey.is_vector && survey.columns.count >= block_size / 2;
+    chosen.tiled = !reduction.is_vector && reduction.columns.count >= block_size / 2;
     tensors.strided = chosen.tiled && job.grad.geometry != Operand::flat;
-    tensors.packet = chosen.tiled && !tensors.strided ? packet_for(job.grad, survey.columns.count, {}) : 1;
+    tensors.packet = chosen.tiled && !tensors.strided ? packet_for(job.grad, reduction.columns.count, {}) : 1;
     return chosen;
   }
 
   chosen.reads_weights = !job.factored || std::get<Adafactor>(rule).scale_parameter;
-  chosen.sliced = survey.slice > 1;
+  chosen.sliced = reduction.slice > 1;
   if (chosen.reads_weights) {
     tensors.weight = pass.weight;
     tensors.remainder = pass.remainder;
@@ -152,12 +154,12 @@ PhaseVariant choose_phase_variant(core::Phase phase, const Variant& pass, const 
     tensors.states = {pass.states[0], pass.states[1]};
   }
   tensors.taps = pass.taps;
-  tensors.turned = pass.turned & ((1U << Variant::average_part) - 1);
+  tensors.transposed = pass.transposed & ((1U << Variant::average_part) - 1);
   tensors.strided = pass.strided;
   tensors.by_row = pass.by_row;
   // Adafactor's row factors, or Prodigy's summaries. A row's own factor is read alone.
   const auto summary = [&](std::size_t s) {
-    return !job.factored           ? Operand{survey.summaries[s], Operand::flat, working}
+    return !job.factored           ? Operand{reduction.summaries[s], Operand::flat, working}
            : s == 0 && pass.by_row ? Operand{}
                                    : job.state[s];
   };

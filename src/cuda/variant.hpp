@@ -10,11 +10,11 @@ namespace thalweg::cuda {
 /// channels-last filters it also cuts the job into rows of one filter each, and for a factored matrix into
 /// its own rows. Neither changes a result.
 [[nodiscard]] Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumulators,
-                                     const std::int64_t* geometry, const core::Survey* surveys);
+                                     const std::int64_t* geometry, const core::Reduction* reductions);
 
 /// Chooses the kernel for one phase of a job's sums, given the pass that `choose_variant` chose.
 [[nodiscard]] PhaseVariant choose_phase_variant(core::Phase phase, const Variant& pass, const core::Job& job,
-                                                const core::Survey& survey, const Rule& rule);
+                                                const core::Reduction& reduction, const Rule& rule);
 
 /// For a job that has been through `choose_variant`.
 [[nodiscard]] Layout layout_of(const core::Job& job, const std::int64_t* geometry);

@@ -31,7 +31,7 @@ core::Job conversion(const Encoded& state, const TensorView& plain, bool encodes
 }  // namespace
 
 void Engine::decode(const Encoded& state, const TensorView& plain, const Execution& execution) {
-  core::Backend& backend = *impl_->site(plain.device).backend;
+  core::Backend& backend = *impl_->context_of(plain.device).backend;
   backend.begin(execution);
   backend.convert(conversion(state, plain, false), nullptr);
 }
@@ -44,9 +44,33 @@ void Engine::encode(const TensorView& plain, const Encoded& state, const Roundin
   core::Job job = conversion(state, plain, true);
   job.id = rounding.id;
   job.first_element = static_cast<std::uint32_t>(rounding.first_element);
-  core::Backend& backend = *impl_->site(plain.device).backend;
+  core::Backend& backend = *impl_->context_of(plain.device).backend;
   backend.begin(execution);
   backend.convert(job, &rounding);
+}
+
+/// It is an average of one sample.
+void Engine::read_master(const TensorView& weight, const TensorView& remainder, const TensorView& out,
+                         const Execution& execution) {
+  Impl& impl = *impl_;
+  const Parameter alone{.weight = weight, .grad = {}, .slots = {&remainder, 1}, .averages = {&out, 1}};
+  impl.piece.update({}, {}, {&alone, 1});
+  Impl::DeviceContext& context = impl.context_of(weight.device);
+  impl.batches_hold_all = false;
+  context.batch.clear();
+  context.batch.add(impl.piece.tasks()[0]);
+  context.batch.end_wave();
+
+  core::DecisionInputs inputs;
+  inputs.moment = core::Moment::beginning;
+  inputs.average_count = 1;
+  inputs.averages[0].forced = true;
+  core::Backend& backend = *context.backend;
+  backend.begin(execution);
+  backend.load(context.batch, {});
+  core::StepDecision* const decision = backend.scratch(0).decision;
+  backend.decide(inputs, decision);
+  backend.step(decision);
 }
 
 void recode(const Encoded& from, const Encoded& to) {

@@ -12,7 +12,7 @@ using core::Access;
 core::Backend& Engine::Impl::gather(const TensorView& lead, const char* lead_name, Access access,
                                     std::span<const TensorView> others, const char* name,
                                     const Execution& where, core::Order visit) {
-  step.reset();  // The back ends' tables are about to be overwritten.
+  has_begun = false;  // The back ends' tables are about to be overwritten.
   bundle.operands.clear();
   bundle.geometry.clear();
   bundle.size = lead.size;
@@ -23,7 +23,7 @@ core::Backend& Engine::Impl::gather(const TensorView& lead, const char* lead_nam
     core::check_floating(view, name);
     bundle.operands.push_back(order.operand(view, name, Access::read));
   }
-  core::Backend& backend = *site(lead.device).backend;
+  core::Backend& backend = *context_of(lead.device).backend;
   backend.begin(where);
   return backend;
 }
@@ -39,7 +39,8 @@ void Engine::combine(std::span<const TensorView> inputs, std::span<const double>
                        std::ranges::count_if(coefficients, [](double c) { return c != 0; }) > 1;
   core::Backend& backend = impl_->gather(out, "output", Access::write, inputs, "input", execution,
                                          dithers ? core::Order::logical : core::Order::memory);
-  impl_->bundle.nudges = dithers ? formats::Nudges::of(dither->seed, dither->first) : formats::Nudges{};
+  impl_->bundle.dither =
+      dithers ? formats::DitherNoise::of(dither->seed, dither->first) : formats::DitherNoise{};
   const core::Bundle& bundle = impl_->bundle;
   if (bundle.size == 0) {
     return;

@@ -98,15 +98,15 @@ THALWEG_INLINE float widen(std::uint16_t bits) {
   return widen<Half, OneLane>(bits)[0];
 }
 
-/// One rounding to nearest, ties to even, after a nudge of under half a step. Going through float32 would
-/// round twice. With a nudge that is uniformly random, it is stochastic rounding.
+/// One rounding to nearest, ties to even, after noise of under half a step. Going through float32 would
+/// round twice. With noise that is uniformly random, it is stochastic rounding.
 template <class Half>
-THALWEG_INLINE std::uint16_t nearest(double x, double nudge = 0) {
+THALWEG_INLINE std::uint16_t nearest(double x, double noise = 0) {
   const double magnitude = smaller(0x1p128, ::fabs(x));
   const auto octave = same_bits<double>(same_bits<std::uint64_t>(magnitude) & 0x7ff0000000000000ULL);
   const double step = larger(octave, Half::smallest_normal) / (1 << Half::mantissa_bits);
   const double large = step * 0x1.8p52;  // Adding a number this much larger leaves only the bits that fit.
-  const double rounded = ::copysign(((nudge == 0 ? magnitude : magnitude + nudge * step) + large) - large, x);
+  const double rounded = ::copysign(((noise == 0 ? magnitude : magnitude + noise * step) + large) - large, x);
   return static_cast<std::uint16_t>(Half::template extend<OneLane>(static_cast<float>(rounded)) >> 16);
 }
 

@@ -40,11 +40,11 @@ struct Noise {
 inline constexpr int fine_stream = 7;
 
 /// Noise for rounding that is done once, so that it must not be patterned along a tensor either.
-struct Nudges {
+struct DitherNoise {
   std::uint32_t start = 0;
   bool present = false;
 
-  THALWEG_INLINE static Nudges of(std::uint32_t seed, std::int64_t first_element) {
+  THALWEG_INLINE static DitherNoise of(std::uint32_t seed, std::int64_t first_element) {
     return {mixed(seed + 1) + static_cast<std::uint32_t>(first_element), true};
   }
 

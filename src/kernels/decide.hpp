@@ -23,8 +23,12 @@ THALWEG_INLINE double read(const ScalarView& scalar) {
   }
 }
 
+/// A step in pieces is decided at its beginning. Its averages count it at its end.
+enum class Moment : std::uint8_t { whole, beginning, end };
+
 /// A `Control` as plain data.
-struct Decision {
+struct DecisionInputs {
+  Moment moment = Moment::whole;
   const double* norm_parts = nullptr;  ///< Null if the norm is not wanted.
   std::int32_t part_count = 0;
   std::int32_t average_count = 0;
@@ -38,9 +42,7 @@ struct Decision {
 };
 
 /// Counts a step, and returns the share that its weights get in the average.
-THALWEG_INLINE double sample(const Sampling& sampling) {
-  double& steps = sampling.counts[0];
-  double& samples = sampling.counts[1];
+THALWEG_INLINE double sample(const Sampling& sampling, double& steps, double& samples) {
   if (!sampling.forced) {
     steps += 1;
     const std::int64_t since = static_cast<std::int64_t>(steps) - sampling.start;
@@ -58,33 +60,43 @@ THALWEG_INLINE double sample(const Sampling& sampling) {
   return 1 - formats::smaller(*sampling.decay, sampling.warmup ? samples / (samples + 9) : 1);
 }
 
-THALWEG_INLINE void decide(const Decision& decision, Verdict& verdict) {
-  verdict.skip = decision.found_inf.data != nullptr && read(decision.found_inf) != 0;
-  verdict.grad_factor = decision.grad_scale.data != nullptr ? 1 / read(decision.grad_scale) : 1;
-  if (decision.norm_parts != nullptr) {
+THALWEG_INLINE void decide(const DecisionInputs& inputs, StepDecision& decision) {
+  const bool is_new = inputs.moment != Moment::end;
+  if (is_new) {
+    decision.skip = inputs.found_inf.data != nullptr && read(inputs.found_inf) != 0;
+    decision.grad_factor = inputs.grad_scale.data != nullptr ? 1 / read(inputs.grad_scale) : 1;
+  }
+  if (inputs.norm_parts != nullptr) {
     double sum = 0;
-    for (std::int32_t i = 0; i < decision.part_count; ++i) {
-      sum += decision.norm_parts[i];
+    for (std::int32_t i = 0; i < inputs.part_count; ++i) {
+      sum += inputs.norm_parts[i];
     }
-    const double norm = ::sqrt(sum) * verdict.grad_factor;
-    if (decision.max_grad_norm > 0) {
-      verdict.skip = verdict.skip || !(norm <= std::numeric_limits<double>::max());
-      verdict.grad_factor *= formats::smaller(decision.max_grad_norm / (norm + 1e-6), 1.0);
-      *decision.skipped_in_a_row = verdict.skip ? *decision.skipped_in_a_row + 1 : 0;
+    const double norm = ::sqrt(sum) * decision.grad_factor;
+    if (inputs.max_grad_norm > 0) {
+      decision.skip = decision.skip || !(norm <= std::numeric_limits<double>::max());
+      decision.grad_factor *= formats::smaller(inputs.max_grad_norm / (norm + 1e-6), 1.0);
+      *inputs.skipped_in_a_row = decision.skip ? *inputs.skipped_in_a_row + 1 : 0;
     }
-    if (decision.report != nullptr) {
-      decision.report[1] = norm;
+    if (inputs.report != nullptr) {
+      inputs.report[1] = norm;
     }
   }
-  if (verdict.skip && decision.report != nullptr) {
-    decision.report[0] += 1;
+  if (is_new && decision.skip && inputs.report != nullptr) {
+    inputs.report[0] += 1;
   }
-  if (decision.outcome != nullptr) {
-    decision.outcome[0] = verdict.grad_factor;
-    decision.outcome[1] = verdict.skip ? 1 : 0;
+  if (inputs.outcome != nullptr) {
+    inputs.outcome[0] = decision.grad_factor;
+    inputs.outcome[1] = decision.skip ? 1 : 0;
   }
-  for (std::int32_t i = 0; i < decision.average_count; ++i) {
-    verdict.sample_weight[i] = verdict.skip ? 0 : sample(decision.averages[i]);
+  for (std::int32_t i = 0; i < inputs.average_count; ++i) {
+    double* const counts = inputs.averages[i].counts;
+    double steps = counts != nullptr ? counts[0] : 0;
+    double samples = counts != nullptr ? counts[1] : 0;
+    decision.sample_weight[i] = decision.skip ? 0 : sample(inputs.averages[i], steps, samples);
+    if (inputs.moment != Moment::beginning) {
+      counts[0] = steps;
+      counts[1] = samples;
+    }
   }
 }
 

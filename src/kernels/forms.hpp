@@ -11,12 +11,12 @@ namespace thalweg::core {
 
 struct Form {
   std::size_t rule = 0;  ///< Its index in `Rule`.
-  std::array<rules::Narrowest, max_states> states{};
+  std::array<rules::MinPrecision, max_states> states{};
 
   template <class R>
   static constexpr Form of(std::size_t rule, const R& options) {
     Form form{rule};
-    std::ranges::transform(options.state(), form.states.begin(), &rules::State::narrowest);
+    std::ranges::transform(options.state(), form.states.begin(), &rules::StateSpec::min_precision);
     return form;
   }
   bool operator==(const Form&) const = default;

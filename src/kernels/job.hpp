@@ -67,7 +67,7 @@ struct Accumulator {
 /// One parameter's share of a step. It is a run of blocks; without 8-bit state they all lie in one row.
 struct Job {
   static constexpr std::int32_t no_rule = -1;
-  static constexpr std::int32_t no_survey = -1;
+  static constexpr std::int32_t no_reduction = -1;
 
   Operand weight;
   Operand grad;
@@ -77,6 +77,7 @@ struct Job {
   double* step = nullptr;  ///< Null if nothing depends on the count.
   double* product = nullptr;
   const double* given = nullptr;  ///< See `rules::Counters`.
+  double update_scale = 0;        ///< Unless it is 0, `grad` is an update: see `Engine::commit`.
   Blocks blocks;
   std::int32_t rule = no_rule;  ///< Its index in `Rule`. With none, the job only averages.
   std::int32_t form = 0;        ///< See `form_of`.
@@ -84,7 +85,7 @@ struct Job {
   std::int32_t first_accumulator = 0;
   std::int32_t accumulators = 0;
   std::int32_t norm_part = -1;
-  std::int32_t survey = no_survey;  ///< Its index in the table of those.
+  std::int32_t reduction = no_reduction;  ///< Its index in the table of those.
   std::uint32_t id = 0;
   std::uint32_t first_element = 0;  ///< Only its low bits seed the noise.
   std::array<Format, max_states> formats{};
@@ -122,7 +123,7 @@ struct Constants {
 };
 
 /// What is decided once for a step and then holds on every device.
-struct Verdict {
+struct StepDecision {
   bool skip = false;
   double grad_factor = 1;
   std::array<double, max_averages> sample_weight{};  ///< 0 where an average takes no sample.
@@ -132,7 +133,7 @@ struct Verdict {
 struct Tables {
   const std::int64_t* geometry = nullptr;
   const Accumulator* accumulators = nullptr;
-  const Verdict* verdict = nullptr;
+  const StepDecision* decision = nullptr;
 };
 
 THALWEG_INLINE constexpr std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }

@@ -74,7 +74,7 @@ template <class Visit>
 THALWEG_INLINE void for_each_sample(const Job& job, const Tables& tables, const Visit& visit) {
   for (std::int32_t a = 0; a < job.accumulators; ++a) {
     const Accumulator& accumulator = tables.accumulators[job.first_accumulator + a];
-    if (const double share = tables.verdict->sample_weight[accumulator.average]; share != 0) {
+    if (const double share = tables.decision->sample_weight[accumulator.average]; share != 0) {
       visit(accumulator.operand, share);
     }
   }
@@ -111,8 +111,15 @@ THALWEG_INLINE rules::Counters next_counters(const Job& job) {
 
 /// Works out a job's coefficients, which may advance `counters.product`.
 template <class R>
-THALWEG_INLINE void write_stage(const R& rule, const Job& job, rules::Counters& counters, double grad_factor,
+THALWEG_INLINE void write_stage(R rule, const Job& job, rules::Counters& counters, double grad_factor,
                                 Constants& out) {
+  if constexpr (std::is_same_v<R, Sgd>) {
+    if (job.update_scale != 0) {
+      rule.lr *= job.update_scale;
+      rule.weight_decay /= job.update_scale;
+      grad_factor = 1;
+    }
+  }
   if (job.weight.dtype == DType::float64) {
     write_stage<R, double>(rule, counters, grad_factor, out);
   } else {

@@ -13,7 +13,7 @@ struct Bundle {
   std::vector<Operand> operands;
   std::vector<std::int64_t> geometry;
   std::int64_t size = 0;
-  formats::Nudges nudges;  ///< For a 16-bit output.
+  formats::DitherNoise dither;  ///< For a 16-bit output.
 };
 
 /// The kernels of one device. Pointers are to that device's memory, and calls take effect in order.
@@ -27,33 +27,35 @@ class Backend {
   /// Sets the threads or the stream for the calls that follow.
   virtual void begin(const Execution& execution) = 0;
 
-  /// Room for a verdict and for `count` doubles, which lasts until a later call asks for more.
+  /// Room for a decision and for `count` doubles, which lasts until a later call asks for more.
   struct Scratch {
-    Verdict* verdict;
+    StepDecision* decision;
     double* numbers;
     std::int64_t* skipped_in_a_row;  ///< It starts at 0 and never moves. The CPU can read it too.
   };
   virtual Scratch scratch(std::size_t count) = 0;
 
-  /// Two more pieces of memory, each of which lasts until more of it is asked for.
-  enum class Room : std::uint8_t { scalars, surveys };
+  /// More pieces of memory, each of which lasts until more of it is asked for.
+  enum class Room : std::uint8_t { scalars, reductions, norm };
+  static constexpr std::size_t rooms = 3;
   virtual double* room(Room which, std::size_t count) = 0;
 
-  /// Makes a batch the subject of `sum_squares`, `survey` and `step`. Both arguments must outlive those
+  /// Makes a batch the subject of `sum_squares`, `reduce` and `step`. Both arguments must outlive those
   /// calls.
   virtual void load(const Batch& batch, std::span<const Group> groups) = 0;
-  /// Sums the squared gradients of the jobs in one part of the norm.
-  virtual void sum_squares(std::int32_t norm_part, double* out) = 0;
-  virtual void sum(const double* numbers, std::size_t count, double* out) = 0;
-  virtual void decide(const Decision& decision, Verdict* out) = 0;
+  /// Sums the squared gradients of the jobs in one part of the norm. With `adds`, `out` is in the sum too.
+  virtual void sum_squares(std::int32_t norm_part, double* out, bool adds) = 0;
+  virtual void sum(const double* numbers, std::size_t count, double* out, bool adds) = 0;
+  virtual void decide(const DecisionInputs& inputs, StepDecision* out) = 0;
   /// Runs a phase for the jobs that take it, unless the step is skipped.
-  virtual void survey(Phase phase, const Verdict* verdict) = 0;
+  virtual void reduce(Phase phase, const StepDecision* decision) = 0;
   /// Adds up pairs of numbers, into one pair.
   virtual void sum_pairs(const double* pairs, std::size_t count, double* out) = 0;
   /// Advances a group's scalars, unless the step is skipped.
-  virtual void advance(const Group& group, double* scalars, const double* sums, const Verdict* verdict) = 0;
-  /// With a null verdict the step is taken on unscaled gradients.
-  virtual void step(const Verdict* verdict) = 0;
+  virtual void advance(const Group& group, double* scalars, const double* sums,
+                       const StepDecision* decision) = 0;
+  /// With a null decision the step is taken on unscaled gradients.
+  virtual void step(const StepDecision* decision) = 0;
 
   virtual void combine(const Bundle& bundle, std::span<const double> coefficients) = 0;
   virtual void gram(const Bundle& bundle, double* sums) = 0;

@@ -31,6 +31,9 @@ void validate(const Control& control) {
   if (control.max_grad_norm && !(*control.max_grad_norm > 0)) {
     refuse("max_grad_norm is ", *control.max_grad_norm, "; it must be in (0, inf]");
   }
+  if (control.max_grad_norm && control.late_norm) {
+    refuse("max_grad_norm needs the norm before the step, so it cannot go with late_norm");
+  }
   check_scalar(control.grad_scale, "grad_scale", control.device);
   check_scalar(control.found_inf, "found_inf", control.device);
   if (control.averages.size() > Control::max_averages) {

@@ -26,11 +26,12 @@ void Overlaps::list_uses(const Task& task, std::uint32_t index) {
     use(job.state[i], size, true);
     use({job.scales[i]}, block_count(job), true);
   }
-  const Survey& survey = task.survey;
-  const std::int64_t samples = survey.slice > 0 ? divide_up(size, survey.slice) : 0;
+  const Reduction& reduction = task.reduction;
+  const std::int64_t samples = reduction.slice > 0 ? divide_up(size, reduction.slice) : 0;
   const DType working = working_dtype(job.weight.dtype);
-  use({survey.summaries[0], Operand::flat, working}, job.factored ? survey.all_rows() : samples, true);
-  use({survey.summaries[1], Operand::flat, working}, job.factored ? survey.all_columns() : samples, true);
+  use({reduction.summaries[0], Operand::flat, working}, job.factored ? reduction.all_rows() : samples, true);
+  use({reduction.summaries[1], Operand::flat, working}, job.factored ? reduction.all_columns() : samples,
+      true);
   use({job.step, Operand::flat, DType::float64}, 1, true);
   use({job.product, Operand::flat, DType::float64}, 1, true);
   for (const Accumulator& accumulator : task.accumulators) {
@@ -56,12 +57,12 @@ void Overlaps::check_own(std::span<const Use> uses) {
 void Overlaps::find(std::span<Task> tasks) {
   uses_.clear();
   for (std::uint32_t i = 0; i < tasks.size(); ++i) {
-    tasks[i].entangled = tasks[i].repeated = false;
+    tasks[i].aliased = tasks[i].repeated = false;
     list_uses(tasks[i], i);
   }
   std::ranges::sort(uses_, {}, [](const Use& use) { return use.extent.begin; });
 
-  // Every task with a tensor in a run of overlapping extents is entangled, if any of the run is written.
+  // Every task with a tensor in a run of overlapping extents is aliased, if any of the run is written.
   gradients_are_apart_ = true;
   for (std::size_t first = 0, last = 0; first < uses_.size(); first = last) {
     std::uintptr_t end = uses_[first].extent.end;
@@ -71,7 +72,7 @@ void Overlaps::find(std::span<Task> tasks) {
       written = written || uses_[last].writes;
     }
     for (std::size_t i = first; written && last - first > 1 && i < last; ++i) {
-      tasks[uses_[i].task].entangled = true;
+      tasks[uses_[i].task].aliased = true;
       gradients_are_apart_ = gradients_are_apart_ && !uses_[i].is_gradient;
     }
   }
@@ -89,9 +90,9 @@ void Overlaps::find(std::span<Task> tasks) {
 
   std::set<std::tuple<const void*, const void*, const void*>> seen;
   for (Task& task : tasks) {
-    if (task.entangled && task.is_stepped()) {
+    if (task.aliased && task.is_stepped()) {
       task.repeated = !seen.emplace(task.job.weight.data, task.job.grad.data, task.job.step).second;
-      if (task.repeated && task.job.survey != Job::no_survey) {
+      if (task.repeated && task.job.reduction != Job::no_reduction) {
         throw ParameterError(&task - tasks.data(),
                              "it is listed twice, which its rule's sums cannot allow for");
       }
@@ -102,7 +103,7 @@ void Overlaps::find(std::span<Task> tasks) {
 bool Overlaps::hold_for(const Task& task) const {
   const Extent gradient = extent_of(task.job.grad, task.geometry.data(), size_of(task.job));
   const auto next = std::ranges::upper_bound(taken_, gradient.begin, {}, &Extent::end);
-  return gradients_are_apart_ && !task.entangled && (next == taken_.end() || !next->overlaps(gradient));
+  return gradients_are_apart_ && !task.aliased && (next == taken_.end() || !next->overlaps(gradient));
 }
 
 }  // namespace thalweg::core

@@ -10,7 +10,7 @@ namespace thalweg::core {
 /// Finds the tasks that share memory, and so cannot run side by side.
 class Overlaps {
  public:
-  /// Sets each task's `entangled` and `repeated`. Throws ParameterError if one's own tensors overlap.
+  /// Sets each task's `aliased` and `repeated`. Throws ParameterError if one's own tensors overlap.
   void find(std::span<Task> tasks);
 
   /// Whether what `find` set still holds, now that this task's gradient has moved. It takes a binary search.

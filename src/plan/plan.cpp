@@ -59,9 +59,11 @@ class Recorder {
   std::int64_t difference_ = 0;
 };
 
-bool record(const Parameter& parameter, int form, std::int64_t slice, std::vector<std::int64_t>& numbers) {
+bool record(const Parameter& parameter, const Group* group, int form, std::vector<std::int64_t>& numbers) {
   Recorder recorder(numbers);
-  recorder.add({parameter.group, form, slice, parameter.shard.mesh, std::ssize(parameter.shard.whole),
+  recorder.add({parameter.group, form, group != nullptr ? slice_of(group->rule) : 0,
+                static_cast<int>(group != nullptr && group->takes_updates), parameter.shard.mesh,
+                std::ssize(parameter.shard.whole),
                 static_cast<int>(parameter.quantized) + 2 * static_cast<int>(parameter.master_weights),
                 parameter.id, parameter.first_element, parameter.norm_part, std::ssize(parameter.slots),
                 std::ssize(parameter.averages)});
@@ -93,7 +95,7 @@ void Batch::clear() {
   jobs.clear();
   accumulators.clear();
   geometry.clear();
-  surveys.clear();
+  reductions.clear();
   wave_ends.clear();
 }
 
@@ -104,9 +106,9 @@ Job& Batch::add(const Task& task) {
   Job& job = jobs.emplace_back(task.job);
   job.first_accumulator = static_cast<std::int32_t>(accumulators.size());
   job.norm_part = task.repeated ? -1 : job.norm_part;
-  if (job.survey != Job::no_survey) {
-    job.survey = static_cast<std::int32_t>(surveys.size());
-    surveys.push_back(task.survey);
+  if (job.reduction != Job::no_reduction) {
+    job.reduction = static_cast<std::int32_t>(reductions.size());
+    reductions.push_back(task.reduction);
   }
   for (const Accumulator& accumulator : task.accumulators) {
     rebase(accumulators.emplace_back(accumulator).operand);
@@ -136,7 +138,7 @@ Plan::Change Plan::update(std::size_t index, const Parameter& parameter, const G
     check_live_option(group->betas[0], "betas[0]", parameter.weight.device);
     check_live_option(group->betas[1], "betas[1]", parameter.weight.device);
   }
-  if (record(parameter, form, group != nullptr ? slice_of(group->rule) : 0, sources_[index])) {
+  if (record(parameter, group, form, sources_[index])) {
     task.plan(parameter, group);
     return Change::planned;
   }

@@ -13,9 +13,10 @@ struct Batch {
   std::vector<Job> jobs;
   std::vector<Accumulator> accumulators;
   std::vector<std::int64_t> geometry;
-  std::vector<Survey> surveys;
+  std::vector<Reduction> reductions;
   /// Jobs run in waves, one after another, and these are the waves' ends. Jobs of one wave share no
-  /// memory that any of them writes. Only parameters that overlap cause a second wave.
+  /// memory that any of them writes. Only parameters that overlap cause a second wave. Jobs after the last
+  /// wave count in the norm, and do not run.
   std::vector<std::size_t> wave_ends;
 
   /// Empties it and keeps its capacity.

@@ -70,12 +70,12 @@ const char* name_of(const Rule& rule) {
   return std::visit([](const auto& options) { return options.name; }, rule);
 }
 
-std::array<rules::State, max_states> state_of(const Rule& rule) {
+std::array<rules::StateSpec, max_states> state_of(const Rule& rule) {
   return std::visit(
       [](const auto& options) {
         const auto own = options.state();
         static_assert(std::tuple_size_v<decltype(own)> <= max_states);
-        std::array<rules::State, max_states> padded{};
+        std::array<rules::StateSpec, max_states> padded{};
         std::copy(own.begin(), own.end(), padded.begin());
         return padded;
       },

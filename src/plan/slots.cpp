@@ -59,10 +59,10 @@ std::vector<Slot> slots_of(const Rule& rule, Storage storage) {
   }
   const auto states = state_of(rule);
   for (std::size_t s = 0; s < states.size(); ++s) {
-    if (states[s].narrowest == rules::Narrowest::factor) {
+    if (states[s].min_precision == rules::MinPrecision::factor) {
       continue;
     }
-    const Format format = state_format(states[s].narrowest, storage);
+    const Format format = state_format(states[s].min_precision, storage);
     if (format != Format::none) {
       slots.push_back({states[s].name, values, element, format, states[s].initial, s});
     }

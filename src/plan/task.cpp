@@ -38,14 +38,14 @@ void add_slot(Job& job, const Slot& slot, const TensorView& view, const TensorVi
 }
 
 /// Sees a tensor as a stack of matrices.
-void find_axes(Survey& survey, const TensorView& weight, const Shard& shard) {
+void find_axes(Reduction& reduction, const TensorView& weight, const Shard& shard) {
   const std::size_t rank = weight.shape.size();
   const bool is_cut = shard.mesh != Shard::no_mesh;
   if (is_cut && (shard.whole.size() != rank || shard.offsets.size() != rank)) {
     refuse("its shard has ", rank, " dimensions, and its whole tensor has ", shard.whole.size());
   }
-  survey.is_vector = rank < 2;
-  survey.columns = {weight.size, 0, weight.size};
+  reduction.is_vector = rank < 2;
+  reduction.columns = {weight.size, 0, weight.size};
   for (std::size_t d = 0; d < rank; ++d) {
     const std::int64_t count = weight.shape[d];
     const Axis own{count, is_cut && count > 0 ? shard.offsets[d] : 0, is_cut ? shard.whole[d] : count};
@@ -53,26 +53,26 @@ void find_axes(Survey& survey, const TensorView& weight, const Shard& shard) {
       refuse("its shard lies outside the whole tensor in dimension ", d);
     }
     if (d + 2 >= rank) {
-      (d + 2 == rank ? survey.rows : survey.columns) = own;
-    } else if (Axis& all = survey.matrices; d == 0 || count == own.whole) {
+      (d + 2 == rank ? reduction.rows : reduction.columns) = own;
+    } else if (Axis& all = reduction.matrices; d == 0 || count == own.whole) {
       all = {all.count * count, all.first * own.whole + own.first, all.whole * own.whole};
     } else {
       refuse("it is sharded along dimension ", d, "; Adafactor needs the first or one of the last two");
     }
   }
-  if (weight.device.is_cuda() && !survey.is_vector && survey.columns.count > strip_columns) {
-    survey.strip_count = divide_up(survey.columns.count, strip_columns);
+  if (weight.device.is_cuda() && !reduction.is_vector && reduction.columns.count > strip_columns) {
+    reduction.strip_count = divide_up(reduction.columns.count, strip_columns);
   }
 }
 
 /// The factors are spread over the tensor by strides of 0. Their memory is the engine's, and is placed later.
-void add_factors(Job& job, const Survey& survey, const TensorView& weight, ElementOrder& order) {
+void add_factors(Job& job, const Reduction& reduction, const TensorView& weight, ElementOrder& order) {
   const std::span<const std::int64_t> shape =
       weight.shape.empty() ? std::span(&weight.size, 1) : weight.shape;
   const std::size_t rank = shape.size();
   for (std::size_t side = 0; side < 2; ++side) {
     std::vector<std::int64_t> strides(rank);
-    std::int64_t stride = side == 0 ? survey.rows.whole : survey.columns.whole;
+    std::int64_t stride = side == 0 ? reduction.rows.whole : reduction.columns.whole;
     for (std::size_t d = rank; d-- > 0;) {
       strides[d] = d + 2 < rank ? std::exchange(stride, stride * shape[d]) : d + 2 == rank + side ? 1 : 0;
     }
@@ -86,14 +86,14 @@ void add_factors(Job& job, const Survey& survey, const TensorView& weight, Eleme
   }
 }
 
-void add_rule(Job& job, Survey& survey, const Parameter& parameter, const Group& group,
+void add_rule(Job& job, Reduction& reduction, const Parameter& parameter, const Group& group,
               std::span<const Slot> slots, ElementOrder& order) {
   const TensorView& weight = parameter.weight;
   check_floating(parameter.grad, "gradient");
   job.grad = order.operand(parameter.grad, "gradient", Access::read);
   if (job.factored) {
-    find_axes(survey, weight, parameter.shard);
-    add_factors(job, survey, weight, order);
+    find_axes(reduction, weight, parameter.shard);
+    add_factors(job, reduction, weight, order);
   }
   for (std::size_t s = 0; s < slots.size(); ++s) {
     const Slot& slot = slots[s];
@@ -104,13 +104,13 @@ void add_rule(Job& job, Survey& survey, const Parameter& parameter, const Group&
     }
     const auto whole = parameter.shard.mesh != Shard::no_mesh ? parameter.shard.whole : weight.shape;
     if (const std::int64_t size = slot.size_beside(weight, whole); size > 0) {
-      survey.summaries[slot.state] =
+      reduction.summaries[slot.state] =
           packed(view, slot.name, slot.dtype(), size, weight.device, Access::write);
     }
   }
-  survey.slice = slice_of(group.rule);
-  survey.mesh = parameter.shard.mesh;
-  survey.counted = survey.mesh == Shard::no_mesh || parameter.norm_part >= 0;
+  reduction.slice = slice_of(group.rule);
+  reduction.mesh = parameter.shard.mesh;
+  reduction.counted = reduction.mesh == Shard::no_mesh || parameter.norm_part >= 0;
   job.rule = static_cast<std::int32_t>(group.rule.index());
   job.form = form_of(group.rule);
   job.group = parameter.group;
@@ -134,11 +134,12 @@ void add_remainder(Job& job, const TensorView& remainder, ElementOrder& order) {
 void Task::plan(const Parameter& parameter, const Group* group) {
   const TensorView& weight = parameter.weight;
   job = {};
-  survey = {};
+  reduction = {};
   geometry.clear();
   accumulators.clear();
   device = weight.device;
   present = group != nullptr || weight.present();
+  takes_update = group != nullptr && group->takes_updates;
   if (!present) {
     return;
   }
@@ -146,7 +147,7 @@ void Task::plan(const Parameter& parameter, const Group* group) {
   check_floating(weight, "weight");
   const auto slots = group != nullptr ? slots_of(group->rule, storage_of(parameter)) : std::vector<Slot>();
   const bool has_sums = std::ranges::count(slots, Slot::Role::summary, &Slot::role) > 0;
-  job.survey = has_sums ? 0 : Job::no_survey;
+  job.reduction = has_sums ? 0 : Job::no_reduction;
   job.factored = has_sums && std::holds_alternative<Adafactor>(group->rule);
   job.stochastic =
       (group != nullptr && is_16_bit_float(weight.dtype) && !parameter.master_weights) ||
@@ -155,7 +156,7 @@ void Task::plan(const Parameter& parameter, const Group* group) {
   job.weight = order.operand(weight, "weight", group != nullptr ? Access::write : Access::read);
   job.blocks = {1, weight.size, divide_up(weight.size, block_size)};
   if (group != nullptr) {
-    add_rule(job, survey, parameter, *group, slots, order);
+    add_rule(job, reduction, parameter, *group, slots, order);
   } else if (is_16_bit_float(weight.dtype) && !parameter.slots.empty() && parameter.slots[0].present()) {
     add_remainder(job, parameter.slots[0], order);
   }

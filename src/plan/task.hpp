@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "kernels/survey.hpp"
+#include "kernels/reduction.hpp"
 #include "plan/order.hpp"
 
 namespace thalweg::core {
@@ -10,11 +10,12 @@ namespace thalweg::core {
 /// One parameter's job, with tables of its own.
 struct Task {
   bool present = false;
-  bool entangled = false;  ///< It shares written memory with another task.
-  bool repeated = false;   ///< An earlier task is the very same parameter.
+  bool aliased = false;       ///< It shares written memory with another task.
+  bool repeated = false;      ///< An earlier task is the very same parameter.
+  bool takes_update = false;  ///< See `Group::takes_updates`.
   Device device;
   Job job;
-  Survey survey;  ///< If the job has one.
+  Reduction reduction;  ///< If the job has one.
   std::vector<std::int64_t> geometry;
   std::vector<Accumulator> accumulators;
 

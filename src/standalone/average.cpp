@@ -24,8 +24,8 @@ Sampling sampling_of(const Ema& options) {
 
 }  // namespace
 
-Average::Impl::Entry Average::Impl::make_entry(std::string name, const core::Borrowed& weight,
-                                               const TensorView& remainder) const {
+Average::Impl::Averaged Average::Impl::make_entry(std::string name, const core::Borrowed& weight,
+                                                  const TensorView& remainder) const {
   core::naming(name, [&] {
     if (index.contains(name)) {
       refuse("that name is taken");
@@ -41,7 +41,7 @@ Average::Impl::Entry Average::Impl::make_entry(std::string name, const core::Bor
           core::Owned(weight.view(), working_dtype(weight.view().dtype), execution, residence)};
 }
 
-void Average::Impl::add(Entry entry) {
+void Average::Impl::add(Averaged entry) {
   if (entries.empty()) {
     counts = core::Owned(std::array{0.0, 0.0}, entry.weight.view().device, execution);
   }
@@ -83,7 +83,7 @@ void Average::Impl::list_records(const std::string& prefix, int version,
   if (has_warmup) {
     records.push_back({prefix + "EMA/warmup", &warmup, 1});
   }
-  for (Entry& entry : entries) {
+  for (Averaged& entry : entries) {
     records.push_back({prefix + "weights/" + entry.name, &entry.accumulator, 0, entry.weight.transposed()});
   }
 }
@@ -153,7 +153,7 @@ void Average::copy_to(std::string_view name, const TensorRef& out) {
     if (found == impl.index.end()) {
       refuse("the average has no such weights");
     }
-    const Impl::Entry& entry = impl.entries[found->second];
+    const Impl::Averaged& entry = impl.entries[found->second];
     entry.weight.check_matches(out, "output");
     core::assign(impl.engine, core::Borrowed(out, entry.weight).view(), entry.accumulator.view(),
                  impl.execution);
@@ -168,7 +168,7 @@ void Average::applied(const std::function<void()>& use) {
     core::assign(impl.engine, to, from, impl.execution);
   };
   std::vector<core::Owned> originals;
-  for (const Impl::Entry& entry : impl.entries) {
+  for (const Impl::Averaged& entry : impl.entries) {
     const TensorView weight = entry.weight_view();
     if (weight.read_only) {
       refuse("parameter \"", entry.name, "\" is read-only; use copy_to() for it");
@@ -178,7 +178,7 @@ void Average::applied(const std::function<void()>& use) {
   impl.is_applied = true;
   core::use_then_restore(
       [&] {
-        for (const Impl::Entry& entry : impl.entries) {
+        for (const Impl::Averaged& entry : impl.entries) {
           assign(entry.weight.view(), entry.accumulator.view());
         }
         use();

@@ -10,7 +10,7 @@
 namespace thalweg {
 
 struct Average::Impl {
-  struct Entry {
+  struct Averaged {
     std::string name;
     core::Borrowed weight;
     TensorView remainder;  ///< The optimizer's.
@@ -26,7 +26,7 @@ struct Average::Impl {
   cuda::Residence residence;
   Execution execution;
 
-  std::deque<Entry> entries{};
+  std::deque<Averaged> entries{};
   std::map<std::string, std::size_t, std::less<>> index{};
   /// Steps seen and samples taken, on the first weight's device.
   core::Owned counts{};
@@ -38,9 +38,9 @@ struct Average::Impl {
   bool is_applied = false;
 
   /// Checks a weight and makes its accumulator, but does not add it yet.
-  [[nodiscard]] Entry make_entry(std::string name, const core::Borrowed& weight,
-                                 const TensorView& remainder) const;
-  void add(Entry entry);
+  [[nodiscard]] Averaged make_entry(std::string name, const core::Borrowed& weight,
+                                    const TensorView& remainder) const;
+  void add(Averaged entry);
   [[nodiscard]] std::int64_t count(std::size_t which) const;
   /// For the step with this number in the schedule.
   [[nodiscard]] Sampling sampling_for(std::int64_t step) const;

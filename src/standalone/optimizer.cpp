@@ -47,7 +47,7 @@ core::Owned standalone::allocate(const Slot& slot, const TensorView& weight, con
   return tensor;
 }
 
-void Optimizer::Impl::Entry::allocate(const Rule& rule, const Execution& execution) {
+void Optimizer::Impl::Trained::allocate(const Rule& rule, const Execution& execution) {
   const TensorView view = weight.view();
   slots = slots_of(rule, {view.dtype, quantized, master_weights, view.shape.size() < 2});
   tensors.reserve(slots.size());
@@ -57,12 +57,12 @@ void Optimizer::Impl::Entry::allocate(const Rule& rule, const Execution& executi
   remainder = view_of(Slot::Role::remainder);
 }
 
-TensorView Optimizer::Impl::Entry::view_of(Slot::Role role) const {
+TensorView Optimizer::Impl::Trained::view_of(Slot::Role role) const {
   const auto found = std::ranges::find(slots, role, &Slot::role);
   return found != slots.end() ? views[found - slots.begin()] : TensorView();
 }
 
-Parameter Optimizer::Impl::Entry::parameter(std::size_t id) const {
+Parameter Optimizer::Impl::Trained::parameter(std::size_t id) const {
   Parameter result;
   result.weight = weight.view();
   result.grad = grad.view();
@@ -78,7 +78,7 @@ Parameter Optimizer::Impl::Entry::parameter(std::size_t id) const {
   return result;
 }
 
-void Optimizer::Impl::Entry::set_grad(const TensorRef& tensor) {
+void Optimizer::Impl::Trained::set_grad(const TensorRef& tensor) {
   if (tensor.view().present()) {
     core::check_floating(tensor.view(), "gradient");
     weight.check_matches(tensor, "gradient");
@@ -86,7 +86,7 @@ void Optimizer::Impl::Entry::set_grad(const TensorRef& tensor) {
   grad.assign(tensor, weight.transposed());
 }
 
-Optimizer::Impl::Entry& Optimizer::Impl::entry(std::string_view name) {
+Optimizer::Impl::Trained& Optimizer::Impl::entry(std::string_view name) {
   const auto found = index.find(name);
   if (found == index.end()) {
     refuse("there is no parameter \"", name, "\"");
@@ -106,7 +106,7 @@ void Optimizer::Impl::check_rule(const Rule& rule, std::size_t number) {
   const Rule& old = group(number).rule;
   check_live_lr({rule, groups[number].lr}, {});
   if ((form_of(old) != form_of(rule) || slice_of(old) != slice_of(rule)) &&
-      std::any_of(entries.begin(), entries.end(), [&](const Entry& e) { return e.group == number; })) {
+      std::any_of(entries.begin(), entries.end(), [&](const Trained& e) { return e.group == number; })) {
     refuse("group ", number, " already holds state for ", name_of(old), ", and this ", name_of(rule),
            " keeps other state");
   }
@@ -118,7 +118,7 @@ Average& Optimizer::Impl::follow(Average average) {
   }
   Average::Impl& impl = *average.impl_;
   impl.follows = true;
-  for (const Entry& entry : entries) {
+  for (const Trained& entry : entries) {
     impl.add(impl.make_entry(entry.name, entry.weight, entry.remainder));
   }
   prepared = false;
@@ -184,25 +184,16 @@ void Optimizer::Impl::prepare() {
   prepared = true;
 }
 
-/// It is an average of one sample.
-core::Owned Optimizer::Impl::master_of(const Entry& entry) const {
+core::Owned Optimizer::Impl::master_of(const Trained& entry) {
   const TensorView weight = entry.weight.view();
   core::Owned master(weight, working_dtype(weight.dtype), options.execution);
-  const core::Owned counts(std::array{0.0, 0.0}, weight.device, options.execution);
-  const std::array accumulator{master.view()};
-  const std::array sampling{Sampling{.forced = true, .counts = counts.numbers()}};
-  const std::array alone{
-      Parameter{.weight = weight, .grad = {}, .slots = {&entry.remainder, 1}, .averages = accumulator}};
-  Engine own;
-  own.prepare({}, alone);
-  own.step({}, {.device = weight.device, .averages = sampling}, options.execution);
-  static_cast<void>(counts.number(0, options.execution));  // Waits for a GPU, since both are about to go.
+  engine.read_master(weight, entry.remainder, master.view(), options.execution);
   return master;
 }
 
 void Optimizer::Impl::refresh() {
   const auto has_moved = [&](std::size_t i) {
-    const Entry& entry = entries[i];
+    const Trained& entry = entries[i];
     return core::naming(entry.name, [&] {
       return entry.weight.view().data != parameters[i].weight.data ||
              entry.grad.view().data != parameters[i].grad.data;
@@ -238,11 +229,11 @@ void Optimizer::Impl::finish_step() {
   for (std::size_t a = 0; a < samplings.size(); ++a) {
     samplings[a] = averages[a].impl_->sampling_for(steps + 1);
   }
-  engine.begin(groups, control, options.execution);
-  ++steps;
   try {
-    engine.end();
+    engine.step(groups, control, options.execution);
+    ++steps;
   } catch (const StalledError& error) {
+    ++steps;
     throw std::runtime_error(error.index()
                                  ? message("parameter \"", entries[*error.index()].name, "\": ", error.what())
                                  : error.what());
@@ -278,7 +269,7 @@ void Optimizer::add(std::string name, const TensorRef& weight, const TensorRef& 
   Impl& impl = *impl_;
   impl.check_not_in_closure("add a parameter");
   const Execution& execution = impl.options.execution;
-  Impl::Entry entry{std::move(name), group, core::Borrowed(weight), {}};
+  Impl::Trained entry{std::move(name), group, core::Borrowed(weight), {}};
   const TensorView view = entry.weight.view();
   core::naming(entry.name, [&] {
     if (impl.index.contains(entry.name)) {
@@ -302,7 +293,7 @@ void Optimizer::add(std::string name, const TensorRef& weight, const TensorRef& 
     core::Task().plan(whole, &chosen);
   });
 
-  std::vector<Average::Impl::Entry> averaged;
+  std::vector<Average::Impl::Averaged> averaged;
   for (const Average& average : impl.averages) {
     averaged.push_back(average.impl_->make_entry(entry.name, entry.weight, entry.remainder));
   }
@@ -319,7 +310,7 @@ void Optimizer::add(std::string name, const TensorRef& weight, const TensorRef& 
 }
 
 void Optimizer::set_grad(std::string_view name, const TensorRef& grad) {
-  Impl::Entry& entry = impl_->entry(name);
+  Impl::Trained& entry = impl_->entry(name);
   core::naming(name, [&] { entry.set_grad(grad); });
   impl_->prepared = false;
 }
@@ -362,7 +353,7 @@ void Optimizer::step(const std::function<void()>& closure) {
   Impl& impl = *impl_;
   const Execution& execution = impl.options.execution;
   const auto for_each_shifted = [&](const auto& visit) {
-    for (const Impl::Entry& entry : impl.entries) {
+    for (const Impl::Trained& entry : impl.entries) {
       if (const Nag* nag = look_ahead(impl.groups[entry.group])) {
         visit(entry.weight.view(), entry.unshifted.view(), entry.view_of(Slot::Role::values), *nag);
       }
@@ -399,7 +390,7 @@ void Optimizer::evaluate(const std::function<void()>& use) {
   std::vector<std::pair<TensorView, core::Owned>> kept;
   core::use_then_restore(
       [&] {
-        for (const Impl::Entry& entry : impl.entries) {
+        for (const Impl::Trained& entry : impl.entries) {
           const auto* rule = std::get_if<AdamWScheduleFree>(&impl.groups[entry.group].rule);
           if (rule == nullptr || entry.tensors[0].number(0, execution) == 0) {
             continue;

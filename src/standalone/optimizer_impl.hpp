@@ -16,7 +16,7 @@ namespace standalone {
 }  // namespace standalone
 
 struct Optimizer::Impl {
-  struct Entry {
+  struct Trained {
     std::string name;
     std::size_t group;
     core::Borrowed weight;
@@ -42,7 +42,7 @@ struct Optimizer::Impl {
   OptimizerOptions options;
   std::vector<Group> groups{};
   std::vector<GroupOptions> group_options{};
-  std::deque<Entry> entries{};
+  std::deque<Trained> entries{};
   std::map<std::string, std::size_t, std::less<>> index{};
   std::deque<Average> averages{};
   core::Owned report{};   ///< See `Control::report`. It is on the first weight's device.
@@ -61,7 +61,7 @@ struct Optimizer::Impl {
   /// Each group that has a schedule, and its next rate.
   std::vector<std::pair<std::size_t, double>> rates{};
 
-  [[nodiscard]] Entry& entry(std::string_view name);
+  [[nodiscard]] Trained& entry(std::string_view name);
   [[nodiscard]] Group& group(std::size_t number);
   /// Throws unless a group's rule may become this one.
   void check_rule(const Rule& rule, std::size_t number);
@@ -70,7 +70,7 @@ struct Optimizer::Impl {
   /// Gives each group its row, and makes room for the rows.
   void place_scalars();
   /// The weight with its remainder, in the working dtype.
-  [[nodiscard]] core::Owned master_of(const Entry& entry) const;
+  [[nodiscard]] core::Owned master_of(const Trained& entry);
   void prepare();
   /// Prepares unless that is done and no tensor has moved since.
   void refresh();

@@ -88,7 +88,7 @@ struct Optimizer::Impl::Listing {
     add("report", impl.report, 1);
     impl.place_scalars();
     add("scalars", impl.scalars, 0);
-    for (Entry& entry : impl.entries) {
+    for (Trained& entry : impl.entries) {
       const std::string prefix = message("state/", entry.group, "/", entry.name, "/");
       if (version == 1) {
         const bool narrow = impl.group_options[entry.group].state_bits == 8;
@@ -107,7 +107,7 @@ struct Optimizer::Impl::Listing {
       impl.averages[a].impl_->list_records(message("averages/", a, "/"), version, records);
     }
     for (std::size_t i = 0; contents == Contents::state_and_weights && i < impl.entries.size(); ++i) {
-      const Entry& entry = impl.entries[i];
+      const Trained& entry = impl.entries[i];
       const TensorView weight = core::naming(entry.name, [&] { return entry.weight.view(); });
       add("weights/" + entry.name, copies.emplace_back(weight, weight.dtype, execution), 0,
           entry.weight.transposed());
@@ -118,7 +118,7 @@ struct Optimizer::Impl::Listing {
 
 std::vector<double> Optimizer::state(std::string_view name, std::string_view key) const {
   const Execution& execution = impl_->options.execution;
-  const Impl::Entry& entry = impl_->entry(name);
+  const Impl::Trained& entry = impl_->entry(name);
   const auto scalars = scalars_of(impl_->groups[entry.group].rule);
   if (const auto found = std::ranges::find(scalars, key); found != scalars.end()) {
     impl_->place_scalars();

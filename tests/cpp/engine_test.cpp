@@ -13,7 +13,6 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Pointwise;
 using Doubles = std::vector<double>;
-using Indices = std::vector<std::size_t>;
 
 TEST(Slots, ListEachKeyWithItsDtype) {
   const auto listed = [](const Rule& rule, Storage storage) {
@@ -47,6 +46,7 @@ struct Three {
         counts(Doubles(2), device) {
     for (std::size_t i = 0; i < 3; ++i) {
       accumulators[i] = averages.view(i, 1);
+      parameters[i].id = i;
       parameters[i].group = i == 2 ? 1 : 0;
       parameters[i].weight = weights.view(i, 1);
       parameters[i].grad = grads.view(i, 1);
@@ -58,6 +58,13 @@ struct Three {
   }
 
   void prepare() { engine.prepare(groups, parameters); }
+  void begin() {
+    prepare();
+    engine.begin(groups, control);
+  }
+  void apply(std::size_t first, std::size_t count = 1) {
+    engine.apply(groups, std::span(parameters).subspan(first, count));
+  }
   void step() {
     prepare();
     engine.step(groups, control);
@@ -66,36 +73,76 @@ struct Three {
 
 THALWEG_ON_DEVICES(Engines);
 
-TEST_P(Engines, AStepInPartsHasOneNormAndOneSample) {
+TEST_P(Engines, AStepInPiecesHasOneNormAndOneSample) {
   Three three(device());
   three.control.max_grad_norm = 3.5;
-  three.prepare();
-  three.engine.begin(three.groups, three.control);
-  three.engine.apply(Indices{2});
+  three.begin();
+  three.apply(2);
   EXPECT_THAT(three.weights.get(), Pointwise(DoubleNear(1e-5), {0, 0, -30}));
-  EXPECT_THAT(error_of([&] { three.engine.apply(Indices{0, 2}); }), HasSubstr("2 has been stepped already"));
-  EXPECT_THAT(error_of([&] { three.engine.apply(Indices{3}); }), HasSubstr("does not exist"));
-  three.engine.apply(Indices{0});
-  three.engine.end();
+  EXPECT_TRUE(three.engine.has_stepped(2) && !three.engine.has_stepped(0));
+  EXPECT_THAT(error_of([&] { three.apply(0, 3); }), HasSubstr("stepped already"));
+  three.apply(0);
+  EXPECT_THAT(three.counts.get(), ElementsAre(0, 0));
+  three.engine.end(three.groups);
   EXPECT_THAT(three.weights.get(), Pointwise(DoubleNear(1e-5), {-1.0, -1.5, -30.0}));
   EXPECT_EQ(three.averages.get(), three.weights.get());
   EXPECT_THAT(three.counts.get(), ElementsAre(1, 1));
-  EXPECT_THAT(error_of([&] { three.engine.end(); }), HasSubstr("no step has begun"));
+  EXPECT_THAT(error_of([&] { three.engine.end(three.groups); }), HasSubstr("no step has begun"));
   three.step();
   EXPECT_THAT(three.weights.get(), Pointwise(DoubleNear(1e-4), {-2, -3, -60}));
 }
 
-TEST_P(Engines, AGradientMayComeAfterTheStepHasBegun) {
+TEST_P(Engines, TheNormOfLateGradientsIsSummedAsTheyCome) {
   Three three(device());
-  three.parameters[1].group = Parameter::no_group;
-  three.prepare();
-  three.engine.begin(three.groups, three.control);
-  three.engine.apply(Indices{0});
-  three.parameters[1].group = 0;
-  three.prepare();
-  three.engine.end();
-  EXPECT_THAT(three.weights.get(), ElementsAre(-2, -3, -60));
+  const auto report = array(Doubles(2));
+  three.control.report = static_cast<double*>(report.view().data);
+  three.control.late_norm = true;
+  for (int step = 1; step <= 2; ++step) {
+    three.engine.prepare({}, std::vector<Parameter>(3));
+    three.engine.begin({}, three.control);
+    three.apply(2);
+    three.apply(0);
+    three.prepare();
+    three.engine.end(three.groups);
+    EXPECT_THAT(three.weights.get(), ElementsAre(-2 * step, -3 * step, -60 * step));
+    EXPECT_THAT(report.get(), ElementsAre(0, 7));
+  }
+}
+
+TEST_P(Engines, ACommittedUpdateIsNotClippedAndAMissingOneIsNotStepped) {
+  Three three(device());
+  const auto update = array(Doubles{5});
+  three.groups[0].takes_updates = true;
+  three.control.max_grad_norm = 3.5;
+  three.begin();
+  three.apply(0, 3);
+  EXPECT_THAT(three.weights.get(), Pointwise(DoubleNear(1e-5), {0, 0, -30}));
+  three.parameters[1].grad = update.view();
+  three.engine.commit(three.groups, std::span(three.parameters).subspan(1, 1), 2);
+  three.engine.end(three.groups);
+  EXPECT_THAT(three.weights.get(), Pointwise(DoubleNear(1e-5), {0, -10, -30}));
   EXPECT_EQ(three.averages.get(), three.weights.get());
+}
+
+TEST_P(Engines, AnAliasedWeightIsAveragedAfterAllItsPieces) {
+  Three three(device());
+  three.parameters[1].weight = three.parameters[0].weight;
+  three.begin();
+  three.apply(0);
+  three.apply(1);
+  three.engine.end(three.groups);
+  EXPECT_THAT(three.averages.get(), ElementsAre(-5, -5, -60));
+}
+
+TEST_P(Engines, AnAbandonedStepIsNotCounted) {
+  Three three(device());
+  three.begin();
+  three.apply(0);
+  three.engine.abandon();
+  EXPECT_THAT(error_of([&] { three.apply(1); }), HasSubstr("no step has begun"));
+  three.step();
+  EXPECT_THAT(three.averages.get(), ElementsAre(-4, -3, -60));
+  EXPECT_THAT(three.counts.get(), ElementsAre(1, 1));
 }
 
 TEST_P(Engines, TheKeptPlanSeesAGradientMoveAndComeToOverlap) {

@@ -1,6 +1,6 @@
 // Checks that every rule, in every storage, gives the bits of one thread with the baseline instructions. It
 // needs no test framework, so that it builds on a GPU machine with no network. A GPU has a kernel to compile
-// for each pair, so they can be dealt out to several processes.
+// for each pair, so they can be shared among several processes.
 //
 //   thalweg_every_rule cpu|cuda [SHARE SHARES]
 

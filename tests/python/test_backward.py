@@ -107,7 +107,9 @@ def test_few_gradients_are_alive_at_once():
     optimizer, alive = optim.AdamW(model.parameters()), []
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(
-            lambda _: alive.append(sum(p.grad.nbytes for p in model.parameters() if p.grad is not None))
+            lambda _: alive.append(
+                sum(p.grad.nbytes for p in model.parameters() if type(p.grad) is torch.Tensor)
+            )
         )
     step_in_backward(model, optimizer, bucket_bytes=20_000)
     model(torch.ones(64)).sum().backward()
@@ -133,12 +135,16 @@ def test_what_needs_every_gradient_is_refused_before_any_step():
         step_in_backward(model, optim.SGD(model.parameters()))
 
 
-def test_a_grad_scaler_is_refused_before_any_step():
-    model, optimizer, _ = installed()
-    before, scaler = snapshot(optimizer), torch.amp.GradScaler("cpu")
-    with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.scale(model(0)).backward()
-    assert_identical(snapshot(optimizer), before)
+@pytest.mark.parametrize("fused", [None, True])
+def test_its_own_grad_scaler_is_refused_and_another_is_not(fused):
+    model, optimizer, _ = installed(fused=fused)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    model(0).backward()
+    optimizer.step()
+    scaler.scale(model(0)).backward()
+    with pytest.raises(RuntimeError, match="A GradScaler must see every gradient"):
+        scaler.step(optimizer)
 
 
 def test_a_second_backward_is_refused_and_the_first_can_be_ended():
@@ -161,24 +167,95 @@ def test_a_weight_in_two_reentrant_checkpoints_is_named():
         model(0).backward()
 
 
-@pytest.mark.parametrize(
-    ("meddle", "cause"),
-    [
-        (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1e9), "clip_grad_norm_"),
-        (lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1e9), "gradients are changed"),
-        (lambda model, _: model.zero_grad(), "zero_grad"),
-        (lambda _, optimizer: optimizer.param_groups[0].update(lr=0.5), "lr is changed"),
-    ],
-)
-def test_a_change_between_backward_and_step_is_refused(meddle, cause):
-    model, optimizer, _ = installed()
+def decay(weight):
+    with torch.no_grad():
+        weight.mul_(0.999)
+
+
+MEDDLING = {
+    "clip": (lambda layer, _: nn.utils.clip_grad_norm_(layer.parameters(), 1e9), "clip_grad_norm_"),
+    "clamp": (lambda layer, _: layer.weight.grad.data.clamp_(-1, 1), r"'layers\.1\.0\.weight'"),
+    "log": (lambda layer, _: layer.bias.grad.norm(), r"opt\.grad_norm.*attach"),
+    "drop": (
+        lambda layer, _: setattr(layer.bias, "grad", None),
+        r"'layers\.1\.0\.bias' is replaced or cleared",
+    ),
+    "replace": (lambda layer, _: setattr(layer.bias, "grad", torch.ones(64)), "is replaced or cleared"),
+    "discard": (lambda _, optimizer: optimizer.zero_grad(), "gradients are discarded"),
+    "decay": (lambda layer, _: decay(layer.weight), r"weights of 'layers\.1\.0\.weight' are changed"),
+    "decay .data": (lambda layer, _: decay(layer.weight.data), "weights of .* are changed"),
+    "negate a row": (lambda layer, _: layer.weight.data[7].neg_(), "weights of .* are changed"),
+    "lr": (lambda _, optimizer: optimizer.param_groups[0].update(lr=0.5), "lr is changed"),
+    "group": (
+        lambda _, opt: opt.add_param_group({"params": nn.Parameter(torch.ones(1))}),
+        "groups are changed",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MEDDLING)
+@pytest.mark.parametrize("bucket_bytes", [0, None])
+def test_a_change_between_backward_and_step_is_refused(name, bucket_bytes):
+    model, (meddle, cause) = Network(), MEDDLING[name]
+    optimizer = optim.AdamW(model.parameters())
+    step_in_backward(model, optimizer, bucket_bytes=bucket_bytes)
     model(0).backward()
-    meddle(model, optimizer)
     with pytest.raises(RuntimeError, match=cause):
-        optimizer.step()
+        meddle(model.layers[1][0], optimizer), optimizer.step()
     model.zero_grad()
     model(1).backward()
     optimizer.step()
+    assert optimizer.state[model.embedding.weight]["step"] == 2
+
+
+def test_parameters_in_one_buffer_are_not_taken_for_written():
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+    for layer, view in zip(model, torch.ones(3, 2, 2), strict=True):
+        layer.weight = nn.Parameter(view)
+    optimizer = optim.SGD(model.parameters(), lr=1)
+    step_in_backward(model, optimizer, bucket_bytes=0)
+    sum(model.parameters()).sum().backward()
+    optimizer.step()
+    assert not any(param.any() for param in model.parameters())
+
+
+def test_a_backward_pass_in_evaluation_mode_moves_nothing_until_a_step():
+    (model, optimizer, _), twin = installed(), Network()
+    before = snapshot(optimizer)
+    model.eval()(0).backward()
+    assert_identical(snapshot(optimizer), before)
+    with pytest.warns(match=r"model\.train\(\)"):
+        optimizer.step()
+    twin(0).backward()
+    (ordinary := optim.AdamW(twin.parameters())).step()
+    assert_identical(snapshot(optimizer), snapshot(ordinary))
+
+
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("clears", ["the optimizer", "the model"])
+@pytest.mark.parametrize("bucket_bytes", [0, None])
+def test_training_goes_on_after_a_backward_pass_that_failed(clears, bucket_bytes, recwarn):
+    model = Network()
+    optimizer = optim.AdamW(model.parameters())
+    average = thalweg.SWA(model, optimizer)
+    step_in_backward(model, optimizer, bucket_bytes=bucket_bytes)
+    with (
+        model.layers[1].register_full_backward_pre_hook(run_out_of_memory),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        model(0).backward()
+    (optimizer if clears == "the optimizer" else model).zero_grad()
+    model(0).backward()
+    optimizer.step()
+    said = [str(one.message) for one in recwarn if "cut short" in str(one.message)]
+    assert ["stepped 2 of the 9 parameters" in text for text in said] == [True] * (bucket_bytes == 0)
+    counts = [optimizer.state[layer[0].bias]["step"] for layer in model.layers]
+    assert counts == [1, 1, 2 if bucket_bytes == 0 else 1]
+    assert average.samples == 1
+    assert_identical(average.state_dict()["weights"], dict(model.state_dict()))
 
 
 def test_a_loaded_rate_and_an_unfrozen_layer_take_effect():
@@ -190,10 +267,10 @@ def test_a_loaded_rate_and_an_unfrozen_layer_take_effect():
     before = [param.item() for param in model.parameters()]
     for _ in range(2):
         sum(model.parameters()).sum().backward()
-        waiting = sum(param.grad is not None for param in model.parameters())
+        waiting = sum(type(param.grad) is torch.Tensor for param in model.parameters())
         optimizer.step()
     assert [param.item() for param in model.parameters()] == pytest.approx([value - 4 for value in before])
-    assert waiting == 1
+    assert waiting == 0
 
 
 def test_it_ends_with_remove_or_with_its_optimizer():

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from thalweg._progress import progress_bar
-from thalweg.checkpoints._safetensors import Writer
+from thalweg.checkpoints.formats.safetensors import Writer
 from thalweg.cli import app
 
 INPUTS = ["step-2.pt", "step-10.pt", "step-9.pt"]

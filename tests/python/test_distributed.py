@@ -373,7 +373,7 @@ def _in_backward():
         for _ in range(3):
             optimizer.zero_grad()
             model(torch.randn(4, 150).bfloat16()).square().mean().backward()
-            assert sum(param.grad is not None for param in model.parameters()) == (1 if in_backward else 4)
+            assert sum(param.grad is not None for param in model.parameters()) == 4
             optimizer.step()
         results.append(
             (whole(model.state_dict()), whole(average.state_dict()["weights"]), optimizer.grad_norm.float())
@@ -386,9 +386,10 @@ def _in_backward():
     ):
         optimizer.zero_grad()
         model(torch.randn(4, 150).bfloat16()).square().mean().backward()
-        change([param for param in model.parameters() if param.grad is not None])
         with pytest.raises(RuntimeError, match="clip_grad_norm_"):
-            optimizer.step()
+            change(list(model.parameters()))
+    with pytest.raises(RuntimeError, match="second backward"):
+        model(torch.randn(4, 150).bfloat16()).square().mean().backward()
 
     model = network()
     optimizer = optim.SGD(model.parameters())
@@ -396,6 +397,15 @@ def _in_backward():
     wrapped = DistributedDataParallel(model)
     with pytest.raises(RuntimeError, match="under DDP"):
         wrapped(torch.randn(4, 150)).sum().backward()
+    with pytest.raises(RuntimeError, match="under DDP"):
+        thalweg.step_in_backward(wrapped, optim.SGD(model.parameters()))
+
+    model = network()
+    optimizer = optim.SGD(model.parameters())
+    thalweg.step_in_backward(model, optimizer)
+    model(torch.randn(4, 150)).sum().backward()
+    with pytest.raises(RuntimeError, match="all-reduce"):
+        dist.all_reduce(model[0].weight.grad)
 
 
 def test_stepping_in_backward_under_fsdp2_and_not_under_ddp(ranks):

@@ -11,7 +11,7 @@ import torch
 
 import thalweg
 
-MODULES = ["", ".optim", ".averaging", ".backward", ".checkpoints", ".plane", ".plot"]
+MODULES = ["", ".optim", ".averaging", ".checkpoints", ".plane", ".plot"]
 INTEGRATIONS = [".integrations.transformers", ".integrations.lightning"]
 
 
@@ -25,9 +25,7 @@ def is_made_by_us(thing):
     """Users get these, and do not call them."""
     others = (Exception, tuple)
     return inspect.isclass(thing) and (
-        dataclasses.is_dataclass(thing)
-        or issubclass(thing, others)
-        or thing.__name__ in ("Average", "InBackward")
+        dataclasses.is_dataclass(thing) or issubclass(thing, others) or thing.__name__ == "Average"
     )
 
 

@@ -289,7 +289,7 @@ def test_a_forked_child_steps_after_its_parent_has_used_threads(imported):
     subprocess.run([sys.executable, "-c", FORKS, imported], check=True)
 
 
-def test_no_modules_import_each_other():
+def test_there_are_no_import_cycles():
     root = Path(thalweg.__file__).parent
     trees = {
         ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
@@ -309,4 +309,4 @@ def test_no_modules_import_each_other():
         for name, tree in trees.items()
     }
     order = list(graphlib.TopologicalSorter(imports).static_order())  # This raises at a circle.
-    assert order.index("thalweg.optim._base") < order.index("thalweg.averaging")
+    assert order.index("thalweg._engine.step") < order.index("thalweg.averaging")

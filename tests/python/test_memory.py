@@ -143,15 +143,14 @@ def test_loaded_state_is_its_own_whoever_steps_first(make):
     assert_identical(snapshot(target)[0]["exp_avg"], before)
 
 
-@pytest.mark.parametrize("held", ["nothing", "the checkpoint", "a view", "the file"])
-def test_loaded_state_is_copied_only_if_something_else_holds_it(held, tmp_path):
-    optimizer = trained(1)
-    (param,) = optimizer.param_groups[0]["params"]
-    torch.save(optimizer.state_dict(), tmp_path / "state.pt")
-    saved = torch.load(tmp_path / "state.pt", mmap=held == "the file")
-    address = saved["state"][0]["exp_avg"].data_ptr()
-    kept = {"the checkpoint": saved, "a view": saved["state"][0]["exp_avg"].detach()[0]}.get(held)
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_step_leaves_the_checkpoint_and_its_file_behind(mmap, tmp_path):
+    optimizer, twin = (trained(1) for _ in range(2))
+    torch.save(twin.state_dict(), tmp_path / "state.pt")
+    saved = torch.load(tmp_path / "state.pt", mmap=mmap)
     optimizer.load_state_dict(saved)
-    del saved
     optimizer.step()
-    assert (optimizer.state[param]["exp_avg"].data_ptr() == address) == (held == "nothing"), kept
+    assert_identical(saved["state"], twin.state_dict()["state"])
+    after = snapshot(optimizer)
+    (tmp_path / "state.pt").write_bytes(b"")
+    assert_identical(snapshot(optimizer), after)

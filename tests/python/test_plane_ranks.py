@@ -8,7 +8,8 @@ from torch import nn
 
 from processes import run_program, torchrun
 from thalweg import Plane, Surface
-from thalweg.plane import _ranks
+from thalweg._engine import ranks as meetings
+from thalweg.plane import _sweep
 
 DATA = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
 
@@ -90,8 +91,8 @@ def on_each_rank(folder):
 
     if rank == 1:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_ranks, "WARN_AFTER_SECONDS", 0.05)
-            patch.setattr(_ranks, "PATIENCE_SECONDS", 0.5)
+            patch.setattr(meetings, "WARN_AFTER_SECONDS", 0.05)
+            patch.setattr(_sweep, "PATIENCE_SECONDS", 0.5)
             with pytest.warns(match=r"ranks \[0\]"), pytest.raises(TimeoutError, match="split=False"):
                 evaluate()
     dist.barrier()

@@ -8,7 +8,6 @@ import torch
 
 import mock_gpu
 from thalweg.optim._base import Optimizer
-from thalweg.optim._tensor_rule import TensorRule
 
 
 def _driver_waits():
@@ -35,14 +34,14 @@ def _situation(optimizer):
     """A step is warm if it finds this as the last one left it. None is for steps with no such promise."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     grads = [param.grad for param in params if param.grad is not None]
-    averages = [average._sampling for average in optimizer._followers]
+    averages = [average._sampling for average in optimizer._stepper.followers]
     tensors = [*params, *grads, *(param for average in averages for param in average.params)]
     if not grads or {tensor.device for tensor in tensors} != {torch.device("cuda", 0)}:
         return None
     if any(tensor.is_sparse or tensor.is_conj() or tensor.is_neg() for tensor in tensors):
         return None  # PyTorch steps those.
     holders = [
-        vars(optimizer._driver),
+        {"report": optimizer._stepper.report},
         *(optimizer.state.get(param, {}) for param in params),
         *(dict(enumerate(average.accumulators)) for average in averages),
     ]
@@ -61,15 +60,18 @@ def _situation(optimizer):
 
 @contextlib.contextmanager
 def checked():
-    update, left = Optimizer._update, weakref.WeakKeyDictionary()
+    update, left = Optimizer._take_step, weakref.WeakKeyDictionary()
 
     def checked_update(optimizer):
         now = _situation(optimizer)
         is_warm = now is not None and now == left.pop(optimizer, None)
-        runs_tensor_code = isinstance(optimizer, TensorRule) or optimizer._finish is not None
+        stepper = optimizer._stepper
+        if stepper.in_backward and (stepper.in_backward.__self__._steps + 1).bit_count() == 1:
+            is_warm = False  # As docs/memory.md says, these steps wait.
+        runs_tensor_code = optimizer._rule_of(optimizer.defaults).name is None or stepper.in_backward
         with no_waits(may_allocate=runs_tensor_code) if is_warm else contextlib.nullcontext():
             update(optimizer)
         left[optimizer] = _situation(optimizer)
 
-    with mock.patch.object(Optimizer, "_update", checked_update):
+    with mock.patch.object(Optimizer, "_take_step", checked_update):
         yield

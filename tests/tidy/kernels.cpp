@@ -43,8 +43,8 @@ unsigned __vmaxu2(unsigned, unsigned);
 #include "cuda/device/convert.hpp"
 #include "cuda/device/pass.hpp"
 #include "cuda/device/prologue.hpp"
+#include "cuda/device/reduction.hpp"
 #include "cuda/device/sums.hpp"
-#include "cuda/device/survey.hpp"
 
 namespace thalweg::cuda {
 
@@ -78,13 +78,13 @@ constexpr Variant by_row{-1,
 template void pass<narrow>(const PassArguments&);
 template void pass<strided>(const PassArguments&);
 template void prologue<5, sizeof(Adam)>(const PrologueArguments&);
-template void survey<PhaseVariant{core::Phase::lines, strided}>(const SurveyArguments&);
-template void survey<PhaseVariant{core::Phase::lines, by_row, true}>(const SurveyArguments&);
-template void survey<PhaseVariant{core::Phase::factors, strided}>(const SurveyArguments&);
-template void survey<PhaseVariant{core::Phase::updates, by_row, false, true}>(const SurveyArguments&);
-template void survey<PhaseVariant{core::Phase::distances, narrow, false, true}>(const SurveyArguments&);
-template void survey<PhaseVariant{core::Phase::distances, strided, false, true, true}>(
-    const SurveyArguments&);
+template void reduce<PhaseVariant{core::Phase::lines, strided}>(const ReductionArguments&);
+template void reduce<PhaseVariant{core::Phase::lines, by_row, true}>(const ReductionArguments&);
+template void reduce<PhaseVariant{core::Phase::factors, strided}>(const ReductionArguments&);
+template void reduce<PhaseVariant{core::Phase::updates, by_row, false, true}>(const ReductionArguments&);
+template void reduce<PhaseVariant{core::Phase::distances, narrow, false, true}>(const ReductionArguments&);
+template void reduce<PhaseVariant{core::Phase::distances, strided, false, true, true}>(
+    const ReductionArguments&);
 template void convert<DType::float32, Format::signed8, true>(const ConvertArguments&);
 template void upload(const SmallUpload&);
 

@@ -25,8 +25,8 @@ struct Adadelta {
     visit("maximize", maximize);
   }
 
-  [[nodiscard]] static constexpr std::array<rules::State, 2> state() {
-    using enum rules::Narrowest;
+  [[nodiscard]] static constexpr std::array<rules::StateSpec, 2> state() {
+    using enum rules::MinPrecision;
     // Under a steady gradient D is a sum in which E's noise compounds: 8 bits left the path 16% off.
     return {{{"square_avg", bits16}, {"acc_delta", bits16}}};
   }

@@ -46,8 +46,8 @@ struct Adafactor {
                                                 : nullptr;
   }
 
-  [[nodiscard]] constexpr std::array<rules::State, 3> state() const {
-    using enum rules::Narrowest;
+  [[nodiscard]] constexpr std::array<rules::StateSpec, 3> state() const {
+    using enum rules::MinPrecision;
     return {{{"row_var", factor}, {"col_var", factor}, {"exp_avg", beta1 ? signed8 : unused}}};
   }
 

@@ -29,8 +29,8 @@ struct Adagrad {
     visit("eps_inside_root", eps_inside_root);
   }
 
-  [[nodiscard]] constexpr std::array<rules::State, 1> state() const {
-    return {{{"sum", rules::Narrowest::bits16, initial_accumulator_value}}};
+  [[nodiscard]] constexpr std::array<rules::StateSpec, 1> state() const {
+    return {{{"sum", rules::MinPrecision::bits16, initial_accumulator_value}}};
   }
 
   template <class T>

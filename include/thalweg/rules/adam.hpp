@@ -35,8 +35,8 @@ struct Adam {
     visit("eps_inside_root", eps_inside_root);
   }
 
-  [[nodiscard]] constexpr std::array<rules::State, 3> state() const {
-    using enum rules::Narrowest;
+  [[nodiscard]] constexpr std::array<rules::StateSpec, 3> state() const {
+    using enum rules::MinPrecision;
     return {{{"exp_avg", signed8},
              {"exp_avg_sq", amsgrad ? bits16 : positive8},  // A maximum would keep the peaks of v's noise.
              {"max_exp_avg_sq", amsgrad ? bits16 : unused}}};

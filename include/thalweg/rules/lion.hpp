@@ -24,8 +24,8 @@ struct Lion {
     visit("maximize", maximize);
   }
 
-  [[nodiscard]] static constexpr std::array<rules::State, 1> state() {
-    return {{{"exp_avg", rules::Narrowest::signed8}}};
+  [[nodiscard]] static constexpr std::array<rules::StateSpec, 1> state() {
+    return {{{"exp_avg", rules::MinPrecision::signed8}}};
   }
 
   template <class T>

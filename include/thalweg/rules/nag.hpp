@@ -30,8 +30,8 @@ struct Nag {
     visit("maximize", maximize);
   }
 
-  [[nodiscard]] constexpr std::array<rules::State, 2> state() const {
-    using enum rules::Narrowest;
+  [[nodiscard]] constexpr std::array<rules::StateSpec, 2> state() const {
+    using enum rules::MinPrecision;
     const bool difference = form == Form::difference;  // The shift reads v as plain numbers.
     return {
         {{"momentum_buffer", difference ? signed8 : bits32}, {"prev_grad", difference ? signed8 : unused}}};

@@ -41,7 +41,7 @@ inline constexpr Range non_positive{finite.low, 0, true};
 inline constexpr Range up_to_infinity{0, std::numeric_limits<double>::infinity(), true};
 
 /// The narrowest storage that can carry a state, which `state_bits = 8` selects.
-enum class Narrowest : std::uint8_t {
+enum class MinPrecision : std::uint8_t {
   unused,     ///< These options keep no such state: the element update must ignore the value it is given.
   signed8,    ///< A decaying mean.
   positive8,  ///< A decaying mean of squares.
@@ -50,9 +50,9 @@ enum class Narrowest : std::uint8_t {
   factor,     ///< Not state, but a number for each row or column that the engine works out. It is only read.
 };
 
-struct State {
+struct StateSpec {
   const char* name = nullptr;
-  Narrowest narrowest = Narrowest::unused;
+  MinPrecision min_precision = MinPrecision::unused;
   double initial = 0;
 };
 
@@ -68,7 +68,7 @@ struct Counters {
 /// The numbers that a group may keep beside its parameters' state.
 inline constexpr int max_scalars = 8;
 
-/// Its first two states are `Narrowest::factor`, for the last two dimensions of each tensor.
+/// Its first two states are `MinPrecision::factor`, for the last two dimensions of each tensor.
 template <class R>
 concept Factored = requires(R rule) {
   rule.blend(1.0);

@@ -58,8 +58,8 @@ struct Prodigy {
     return d0 == 0 ? "d0 is 0; it must be more" : whole ? nullptr : "slice_p must be a whole number";
   }
 
-  [[nodiscard]] static constexpr std::array<rules::State, 2> state() {
-    using enum rules::Narrowest;
+  [[nodiscard]] static constexpr std::array<rules::StateSpec, 2> state() {
+    using enum rules::MinPrecision;
     return {{{"exp_avg", signed8}, {"exp_avg_sq", positive8}}};
   }
 

@@ -30,8 +30,8 @@ struct Radam {
     visit("maximize", maximize);
   }
 
-  [[nodiscard]] static constexpr std::array<rules::State, 2> state() {
-    using enum rules::Narrowest;
+  [[nodiscard]] static constexpr std::array<rules::StateSpec, 2> state() {
+    using enum rules::MinPrecision;
     return {{{"exp_avg", signed8}, {"exp_avg_sq", positive8}}};
   }
 

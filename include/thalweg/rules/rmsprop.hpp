@@ -33,8 +33,8 @@ struct Rmsprop {
     visit("eps_inside_root", eps_inside_root);
   }
 
-  [[nodiscard]] constexpr std::array<rules::State, 3> state() const {
-    using enum rules::Narrowest;
+  [[nodiscard]] constexpr std::array<rules::StateSpec, 3> state() const {
+    using enum rules::MinPrecision;
     return {{{"square_avg", centered ? bits32 : positive8},
              {"momentum_buffer", momentum != 0 ? signed8 : unused},
              {"grad_avg", centered ? bits32 : unused}}};

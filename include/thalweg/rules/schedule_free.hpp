@@ -42,8 +42,8 @@ struct AdamWScheduleFree {
     return betas[0] == 0 ? "betas[0] is 0, and then the average cannot be found from the weights" : nullptr;
   }
 
-  [[nodiscard]] static constexpr std::array<rules::State, 2> state() {
-    using enum rules::Narrowest;
+  [[nodiscard]] static constexpr std::array<rules::StateSpec, 2> state() {
+    using enum rules::MinPrecision;
     return {{{"z", bits32}, {"exp_avg_sq", positive8}}};
   }
 

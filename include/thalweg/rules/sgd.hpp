@@ -34,8 +34,8 @@ struct Sgd {
     return nesterov && dampening != 0 ? "Nesterov momentum requires a momentum and zero dampening" : nullptr;
   }
 
-  [[nodiscard]] constexpr std::array<rules::State, 1> state() const {
-    using enum rules::Narrowest;
+  [[nodiscard]] constexpr std::array<rules::StateSpec, 1> state() const {
+    using enum rules::MinPrecision;
     return {{{"momentum_buffer", momentum != 0 ? signed8 : unused}}};
   }
 

@@ -1,1 +1,1 @@
-"""What lies between PyTorch and the C++ engine. PyTorch's private names are used here."""
+"""What lies between PyTorch and the C++ engine: the step, state, shards and the norm."""

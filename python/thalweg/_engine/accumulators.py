@@ -1,7 +1,6 @@
 """One average as the engine sees it."""
 
 import dataclasses
-from collections.abc import Container
 
 import torch
 from torch import Tensor
@@ -69,18 +68,6 @@ class Accumulators:
         ]
         made = pinned_zeros([zeros(number, "meta") for number in wanted], self.params[index].get_device())
         return dict(zip(wanted, made, strict=True))
-
-    def part(self, indices: list[int], counts: Tensor) -> "Accumulators":
-        """A view of some of the parameters, ready to be sampled."""
-        params, accumulators = [self.params[i] for i in indices], [self.fit(i) for i in indices]
-        # With `on_cpu` off, dropping the view does not wait for the GPU.
-        return dataclasses.replace(
-            self, on_cpu=False, params=params, accumulators=[*accumulators], counts=counts
-        )
-
-    def without(self, stepped: Container[int]) -> "Accumulators":
-        """The last piece of a step: all but the parameters with these ids. It advances the real counts."""
-        return self.part([i for i, param in enumerate(self.params) if id(param) not in stepped], self.counts)
 
     def wait_for_gpus(self) -> None:
         """Kernels write pinned accumulators with no word to the CPU, or to the allocator that reuses them."""

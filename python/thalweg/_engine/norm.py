@@ -1,10 +1,7 @@
 """Makes the gradient norm, and a rule's own sums, cover all processes that hold a part of the model."""
 
-import datetime
 import functools
-import itertools
 import math
-import os
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -13,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thalweg._engine.collectives import all_reduce, groups_of, is_distributed
+from thalweg._engine.ranks import meeting
 
 NormGroup = dist.ProcessGroup | Literal["local"] | None
 
-_PATIENCE = datetime.timedelta(seconds=30)
-_comparisons = itertools.count()
+_PATIENCE_SECONDS = 30.0
 
 
 class GlobalNorm:
@@ -33,7 +30,6 @@ class GlobalNorm:
         self._mesh_groups: list[list[dist.ProcessGroup]] = []
         self._parts = torch.empty(0, dtype=torch.float64, device="cpu")
         self._agreed = group is not None
-        self._pieces: list[Tensor] = []
 
     def part_of(self, param: Any) -> int:
         """The part that a DTensor adds to on this rank, or -1 for none."""
@@ -74,33 +70,15 @@ class GlobalNorm:
         elif not self._agreed:
             self._agreed = _ranks_agree(sums[1].item(), "Prodigy")
 
-    def plan(self, device: torch.device) -> tuple[Tensor | None, Callable[[], None] | None]:
+    def plan(self, device: torch.device, *, clips: bool) -> tuple[Tensor | None, Callable[[], None] | None]:
         """Return room for the parts and the call that reduces them, or Nones if this process has it all."""
-        if not is_distributed():
-            return None, None
-        if self._agreed and not self._meshes and not isinstance(self.group, dist.ProcessGroup):
+        compares = clips and not self._agreed
+        if not (is_distributed() and (compares or self._meshes or isinstance(self.group, dist.ProcessGroup))):
             return None, None
         self._find_groups()
         if len(self._parts) != 1 + len(self._meshes) or self._parts.device != device:
             self._parts = torch.zeros(1 + len(self._meshes), dtype=torch.float64, device=device)
-        return self._parts, functools.partial(self._exchange, self._parts)
-
-    def room_for_more(self, device: torch.device) -> Tensor:
-        """For a step in several pieces: return room for the parts of the next."""
-        self._pieces.append(torch.empty(1 + len(self._meshes), dtype=torch.float64, device=device))
-        return self._pieces[-1]
-
-    def total(self, device: torch.device) -> Tensor:
-        """The norm over all those pieces and all ranks. It starts afresh."""
-        pieces, self._pieces = [piece.to(device) for piece in self._pieces], []
-        parts = torch.nn.utils.rnn.pad_sequence(pieces, batch_first=True).sum(0)
-        if is_distributed():
-            self._find_groups()
-            self._reduce(parts)
-        return parts.sum().sqrt()
-
-    def forget_pieces(self) -> None:
-        self._pieces = []
+        return self._parts, functools.partial(self._exchange, self._parts, compares=compares)
 
     def _find_groups(self) -> None:
         for mesh in self._meshes[len(self._mesh_groups) :]:
@@ -116,7 +94,7 @@ class GlobalNorm:
                 )
         return groups_of(mesh)
 
-    def _reduce(self, parts: Tensor) -> None:
+    def _exchange(self, parts: Tensor, *, compares: bool) -> None:
         for index, groups in enumerate(self._mesh_groups, 1):
             all_reduce(parts[index], groups)
         if isinstance(self.group, dist.ProcessGroup):
@@ -124,42 +102,30 @@ class GlobalNorm:
                 parts[0].add_(part)
                 part.zero_()
             all_reduce(parts[0], [self.group])
-
-    def _exchange(self, parts: Tensor) -> None:
-        self._reduce(parts)
-        if not self._agreed and self.group is None:
+        if compares and self.group is None:
             self._agreed = _ranks_agree(math.sqrt(parts.sum().item()), "max_grad_norm")
 
 
 def _ranks_agree(norm: float, user: str) -> bool:
     """Raise if this norm is not every rank's, which shows that each has only part of the model.
 
-    Returns False if the norms are all zero or not finite, and so show nothing. The ranks meet in the
-    process group's store, not in a collective, so an optimizer that only some ranks step cannot hang.
+    Returns False if the norms are all zero or not finite, and so show nothing.
     """
-    world = dist.group.WORLD
-    if world is None or world.size() == 1:
-        return True
-    store = world.get_group_store()
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun keeps the store when it restarts.
-    prefix = f"thalweg/norm/{attempt}/{next(_comparisons)}"
-    store.set(f"{prefix}/{world.rank()}", repr(norm))
-    keys = [f"{prefix}/{rank}" for rank in range(world.size())]
+    absent = (
+        f"{user} needs every rank to take this step, to show that the norm covers the whole model. {_ADVICE}"
+    )
     try:
-        store.wait(keys, _PATIENCE)
-        norms = [float(value) for value in store.multi_get(keys)]
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"{user}: not every rank took this step within {_PATIENCE.seconds} s, so the norm "
-            f"cannot be shown to cover the whole model. {_ADVICE}"
-        ) from error
+        with meeting("norm", absent, _PATIENCE_SECONDS) as ranks:
+            norms = ranks.exchange(norm)
+    except TimeoutError as error:
+        raise RuntimeError(*error.args) from None
     norms = [value if math.isfinite(value) else math.inf for value in norms]
     if not math.isclose(min(norms), max(norms), rel_tol=1e-9):
         raise RuntimeError(
             f"{user}: the ranks' gradient norms run from {min(norms):.9g} to {max(norms):.9g}, "
             f"so each covers only part of the model. {_ADVICE}"
         )
-    return 0 < norms[0] < math.inf
+    return len(norms) == 1 or 0 < norms[0] < math.inf
 
 
 _ADVICE = (

@@ -15,8 +15,8 @@ class Scalars:
     a replayed graph updates them. What is put in a group counts.
     """
 
-    def __init__(self, rule: str, *, shared: bool) -> None:
-        self.names = _core.scalars_of(rule)
+    def __init__(self, names: list[str], *, shared: bool) -> None:
+        self.names = names
         self._shared = shared
         self._numbers = torch.empty(0, dtype=torch.float64, device="cpu")
         self._shown: list[list[Any]] = []
@@ -46,9 +46,10 @@ class Scalars:
         rows = [row.unbind() for row in self._numbers] if on_gpu else self._numbers.tolist()
         for index, group in enumerate(groups):
             row = dict(zip(self.names, rows[0 if self._shared else index], strict=False))
-            group.update(row if on_gpu else self.plain(row))
+            group.update(row if on_gpu else as_numbers(row, self.names))
         self._shown = self._in(groups)
 
-    def plain(self, group: dict[str, Any]) -> dict[str, float]:
-        """Those of a group, as Python numbers."""
-        return {name: (int if name == "k" else float)(group[name]) for name in self.names if name in group}
+
+def as_numbers(group: dict[str, Any], names: list[str]) -> dict[str, float]:
+    """Those of a group, as Python numbers."""
+    return {name: (int if name == "k" else float)(group[name]) for name in names if name in group}

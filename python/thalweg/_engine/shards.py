@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg import _core
+from thalweg import _compat, _core
 from thalweg._engine.tensors import is_sharded, local
 
 
-def _sharded_dims(param: Any) -> set[int]:
+def sharded_dims(param: Any) -> set[int]:
     return {placement.dim % param.ndim for placement in param.placements if hasattr(placement, "dim")}
 
 
@@ -19,7 +19,7 @@ def may_quantize(param: Any) -> bool:
     """Whether every shard holds whole 8-bit blocks. The answer is the same on all ranks."""
     if param.ndim < 2 or param.is_complex() or not _core.worth_quantizing(param.shape):
         return False
-    dims = _sharded_dims(param)
+    dims = sharded_dims(param)
     if dims <= {0}:
         return True
     cuts = math.prod(
@@ -34,14 +34,15 @@ Place = tuple[Any, int, int, bool, bytes | None]
 
 
 def place_of(param: Any, norm_part: int, mesh: int | None) -> Place:
-    """See `_Work.shards` in _core.pyi."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+    """A DTensor's spec, its norm part, its first element, and whether its state may be 8-bit.
 
-    _, offsets = compute_local_shape_and_global_offset(param.shape, param.device_mesh, param.placements)
+    Last, unless it is replicated, come int64s: its mesh's number, its whole shape and its shard's offsets.
+    """
+    offsets = _compat.shard_offsets(param)
     # With this, whole rows round as they would unsharded.
     first = sum(offset * math.prod(param.shape[dim + 1 :]) for dim, offset in enumerate(offsets))
     box = None if mesh is None else array.array("q", [mesh, *param.shape, *offsets]).tobytes()
-    return param._spec, norm_part, first, may_quantize(param), box
+    return _compat.spec_of(param), norm_part, first, may_quantize(param), box
 
 
 def shard_of(tensor: Any, like: Any) -> Tensor:
@@ -58,21 +59,22 @@ def placed_like(param: Any, shard: Tensor, shape: tuple[int, ...]) -> Tensor:
     if not is_sharded(param):
         return shard
     # `from_local` would move a shard that is offloaded to the CPU, so it is given only one with no memory.
+    outline = from_local(torch.empty_like(shard, device="meta"), param.device_mesh, param.placements, shape)
+    return with_shard(outline, shard.detach())
+
+
+def with_shard(tensor: Any, shard: Tensor) -> Tensor:
+    """A DTensor like this one around another local shard. For a plain tensor, that is the shard itself."""
+    return type(tensor)(shard, _compat.spec_of(tensor), requires_grad=False) if is_sharded(tensor) else shard
+
+
+def from_local(shard: Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Any:
+    from torch.distributed.tensor import DTensor
+
     stride = torch.empty(shape, device="meta").stride()
-    outline = torch.empty_like(shard, device="meta")
-    spec = (
-        type(param)
-        .from_local(
-            outline,
-            param.device_mesh,
-            param.placements,
-            run_check=False,
-            shape=torch.Size(shape),
-            stride=stride,
-        )
-        ._spec
+    return DTensor.from_local(
+        shard, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
     )
-    return type(param)(shard.detach(), spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
 def cut_like(param: Any, tensor: Tensor) -> Tensor:

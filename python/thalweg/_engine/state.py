@@ -9,9 +9,10 @@ from torch import Tensor
 from thalweg import _core
 from thalweg._core import Extent, Format, Role
 from thalweg._engine import shards
-from thalweg._engine.tensors import is_sharded, local, working_dtype
+from thalweg._engine.tensors import is_capturing, is_sharded, local, working_dtype
 
-Entry = dict[str, Any]
+Group = dict[str, Any]
+ParamState = dict[str, Any]
 
 _TRAITS = {form: _core.traits_of(form) for form in Format}
 _DTYPES: dict[Format, torch.dtype] = {form: getattr(torch, row.dtype.name) for form, row in _TRAITS.items()}
@@ -27,103 +28,93 @@ class _Encoded(NamedTuple):
     values: Tensor
     scales: Tensor | None = None
 
-    def under(self, name: str) -> Entry:
+    def under(self, name: str) -> ParamState:
         key = name if self.format is None else name + _TRAITS[self.format].suffix
         return {key: self.values} | ({} if self.scales is None else {f"{name}_scales": self.scales})
 
 
-def conformed(rule: str, group: dict[str, Any], param: Tensor, old: Entry, *, fresh: bool) -> Entry:
-    """Return `old` in the form that the engine steps. If it is `fresh`, what is missing is created.
+def converted(rule: Any, group: Group, param: Tensor, old: ParamState, *, fresh: bool) -> ParamState:
+    """Return `old` with the slots that the engine lists for a rule. If it is `fresh`, those missing are made.
 
-    Tensors that have that form already are kept, not copied. Raises ValueError if `old` cannot be this
-    parameter's state.
+    This module alone says what state is valid. Tensors that are so already are kept, not copied. Raises
+    ValueError if `old` cannot be this parameter's state.
     """
-    if param.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise ValueError("it has no state yet: call opt.step() once before capturing a CUDA graph")
-    entry = migrated(param, {key: value for key, value in old.items() if value is not None})
-    remainder = entry.pop("remainder", None)
-    for slot in _slots(rule, group, param):
+    state = _migrated(param, {key: value for key, value in old.items() if value is not None})
+    remainder = state.pop("remainder", None)
+    for slot in (slots := _slots(rule, group, param)):
         if slot.role is Role.remainder:
-            entry[slot.key] = _remainder(remainder, slot.format, param)
+            state[slot.key] = _remainder(remainder, slot.format, param)
         elif slot.role is Role.values:
             form = slot.format if slot.key != slot.name else None
-            missing = fresh and not {slot.name, f"{slot.name}_codes"} & entry.keys()
-            found = _filled(param, form, slot.initial) if missing else _take(entry, slot.name, param)
-            entry |= _in_format(found, form, param).under(slot.name)
+            missing = fresh and not {slot.name, f"{slot.name}_codes"} & state.keys()
+            found = _filled(param, form, slot.initial) if missing else _take(state, slot.name, param)
+            state |= _in_format(found, form, param).under(slot.name)
         elif slot.role is Role.summary:
-            entry[slot.key] = _summary(
-                entry.get(slot.key) if fresh else _require(entry, slot.key), slot, param
+            state[slot.key] = _summary(
+                state.get(slot.key) if fresh else _require(state, slot.key), slot, param
             )
-        elif slot.role is not Role.scales and slot.needed:
-            count = entry.get(slot.key, slot.initial) if fresh else _require(entry, slot.key)
-            entry[slot.key] = _counter(slot.key, count, param)
-        elif not slot.needed and entry.keys() == {slot.key}:
-            del entry[slot.key]
-    return entry
+        elif slot.role is not Role.scales:
+            count = state.get(slot.key, slot.initial) if fresh else _require(state, slot.key)
+            state[slot.key] = _counter(slot.key, count, param)
+    return state if slots or state.keys() != {"step"} else {}  # Plain SGD keeps no count.
 
 
-def with_own(
-    group: dict[str, Any],
-    param: Tensor,
-    old: Entry,
-    first: Mapping[str, Tensor],
-    narrow: Mapping[str, Format],
-    *,
-    fresh: bool,
-) -> Entry:
-    """Add a count, and the state of a rule in tensor code, which starts as `first`. `narrow` may be 8-bit."""
-    entry = old | {"step": _counter("step", old.get("step", 0), param)}
+def with_declared(
+    group: Group, param: Tensor, old: ParamState, first: Mapping[str, Tensor], eight_bit: Mapping[str, Format]
+) -> ParamState:
+    """Likewise for the slots that tensor code declares. They are like `first`, and some may be 8-bit."""
+    state = dict(old)
     for name, start in first.items():
-        if fresh:
-            entry[name] = start
-        if name in narrow or (start.shape == param.shape and start.is_floating_point()):
-            form = narrow.get(name) if _is_quantized(group, param) else None
-            found = _in_format(_take(entry, name, param), form, param)
-            entry |= found._replace(values=found.values.contiguous() if form else found.values).under(name)
+        if name in eight_bit or (start.shape == param.shape and start.is_floating_point()):
+            form = eight_bit.get(name) if _is_quantized(group, param) else None
+            found = _in_format(_take(state, name, param), form, param)
+            state |= _Encoded(form, found.values.contiguous() if form else found.values, found.scales).under(
+                name
+            )
         else:
-            entry[name] = _checked(name, _require(entry, name), start.shape, start).to(
+            state[name] = _checked(name, _require(state, name), start.shape, start).to(
                 start.device, start.dtype
             )
-    return entry
+    return state
 
 
-def as_edited(param: Tensor, entry: Mapping[str, Any]) -> Entry:
+def as_edited(param: Tensor, state: Mapping[str, Any]) -> ParamState:
     """Return live state less what the user's edits have made stale.
 
     That is the codes of a state that was assigned under PyTorch's key, and the remainder of a resized weight.
     """
     stale = {
-        f"{name}{suffix}" for name in entry if f"{name}_codes" in entry for suffix in ("_codes", "_scales")
+        f"{name}{suffix}" for name in state if f"{name}_codes" in state for suffix in ("_codes", "_scales")
     }
-    if getattr(entry.get("remainder"), "shape", param.shape) != param.shape:
+    if getattr(state.get("remainder"), "shape", param.shape) != param.shape:
         stale.add("remainder")
-    return {key: value for key, value in entry.items() if key not in stale}
+    return {key: value for key, value in state.items() if key not in stale}
 
 
-def migrated(param: Tensor, entry: Mapping[str, Any]) -> Entry:
+def _migrated(param: Tensor, state: Mapping[str, Any]) -> ParamState:
     """Return the state with any 8-bit blocks of version 1, which have positive scales, encoded anew."""
-    result = dict(entry)
-    for name in _encoded_names(entry):
-        found = _take(dict(entry), name, param)
+    result = dict(state)
+    for name in () if is_capturing(param) else _encoded_names(state):
+        found = _take(dict(state), name, param)
         if found.scales is not None and (local(found.scales).view(torch.int32) > 0).any():
             result |= _recoded(found, found.format, param).under(name)
     return result
 
 
-def decoded(param: Tensor, entry: Mapping[str, Any]) -> Entry:
+def decoded(param: Tensor, state: Mapping[str, Any]) -> ParamState:
     """Return the state under PyTorch's keys, as plain numbers, with no remainder."""
-    result = {key: value for key, value in entry.items() if key != "remainder"}
-    for name in _encoded_names(entry):
+    result = {key: value for key, value in state.items() if key != "remainder"}
+    for name in _encoded_names(state):
         result |= _in_format(_take(result, name, param), None, param).under(name)
     return result
 
 
-def all_float(param: Tensor, entry: Mapping[str, Any]) -> Entry:
+def all_float(param: Tensor, state: Mapping[str, Any]) -> ParamState:
     """Like `decoded`, but nothing is lost: the remainder stays, as the float32 values of an int16 one."""
-    if "remainder" not in entry:
-        return decoded(param, entry)
-    return decoded(param, entry) | {
-        "remainder": _remainder(entry["remainder"], Format.remainder16, param).float()
+    if "remainder" not in state:
+        return decoded(param, state)
+    return decoded(param, state) | {
+        "remainder": _remainder(state["remainder"], Format.remainder16, param).float()
     }
 
 
@@ -137,7 +128,7 @@ def checked_counter(name: str, value: Any) -> float:
     return number
 
 
-def _is_quantized(group: dict[str, Any], param: Tensor) -> bool:
+def _is_quantized(group: Group, param: Tensor) -> bool:
     return group["state_bits"] == 8 and (
         shards.may_quantize(param)
         if is_sharded(param)
@@ -145,7 +136,7 @@ def _is_quantized(group: dict[str, Any], param: Tensor) -> bool:
     )
 
 
-def _slots(rule: str, group: dict[str, Any], param: Tensor) -> list[_core.Slot]:
+def _slots(rule: Any, group: Group, param: Tensor) -> list[_core.Slot]:
     weight = _WEIGHTS.get(param.dtype.to_real(), _core.DType.float32)
     return _core.slots(
         rule,
@@ -157,16 +148,16 @@ def _slots(rule: str, group: dict[str, Any], param: Tensor) -> list[_core.Slot]:
     )
 
 
-def _encoded_names(entry: Mapping[str, Any]) -> list[str]:
-    return [key.removesuffix("_codes") for key in entry if key.endswith("_codes")]
+def _encoded_names(state: Mapping[str, Any]) -> list[str]:
+    return [key.removesuffix("_codes") for key in state if key.endswith("_codes")]
 
 
-def _require(entry: Entry, name: str) -> Any:
-    if name not in entry:
+def _require(state: ParamState, name: str) -> Any:
+    if name not in state:
         raise ValueError(
-            f"its state has no '{name}', only {sorted(entry)}: is it from another rule or options?"
+            f"its state has no '{name}', only {sorted(state)}: is it from another rule or options?"
         )
-    return entry[name]
+    return state[name]
 
 
 def _counter(name: str, value: Any, param: Tensor) -> Tensor:
@@ -187,17 +178,17 @@ def _checked(name: str, value: Any, shape: tuple[int, ...], param: Tensor) -> Te
     return value.detach() if value.requires_grad else value
 
 
-def _take(entry: Entry, name: str, param: Tensor) -> _Encoded:
-    """Remove one state from the entry, in whichever format it is there."""
-    if name in entry and f"{name}_codes" in entry:
+def _take(state: ParamState, name: str, param: Tensor) -> _Encoded:
+    """Remove one state from the state, in whichever format it is there."""
+    if name in state and f"{name}_codes" in state:
         # A full state dict is merged with the optimizer's own empty state, and either could be the real one.
         raise ValueError(
             f"its state has both '{name}' and '{name}_codes'. With torch.distributed.checkpoint, build the "
             "optimizer with the state_bits that it was saved with, and change that after loading"
         )
-    if f"{name}_codes" not in entry:
-        _require(entry, name)
-        values = _checked(name, entry.pop(name), param.shape, param)
+    if f"{name}_codes" not in state:
+        _require(state, name)
+        values = _checked(name, state.pop(name), param.shape, param)
         if values.is_complex() != param.is_complex() or not (
             values.is_floating_point() or values.is_complex()
         ):
@@ -205,17 +196,17 @@ def _take(entry: Entry, name: str, param: Tensor) -> _Encoded:
         return _Encoded(
             None, (values.to_dense() if values.is_sparse else values).resolve_conj().resolve_neg()
         )
-    codes = _checked(f"{name}_codes", entry.pop(f"{name}_codes"), param.shape, param)
+    codes = _checked(f"{name}_codes", state.pop(f"{name}_codes"), param.shape, param)
     form = _CODES.get(codes.dtype)
-    if form is not None and not _TRAITS[form].blocked and f"{name}_scales" not in entry:
+    if form is not None and not _TRAITS[form].blocked and f"{name}_scales" not in state:
         return _Encoded(form, codes)
-    scales = _checked(f"{name}_scales", _require(entry, f"{name}_scales"), _core.blocks(param.shape), param)
+    scales = _checked(f"{name}_scales", _require(state, f"{name}_scales"), _core.blocks(param.shape), param)
     if form is None or not _TRAITS[form].blocked or scales.dtype != _DTYPES[Format.scales]:
         raise ValueError(
             f"its '{name}_codes' and scales are {codes.dtype} and {scales.dtype}, not 8-bit and float32: "
             "something has cast them, as PyTorch's load_state_dict does"
         )
-    del entry[f"{name}_scales"]
+    del state[f"{name}_scales"]
     return _Encoded(form, codes, scales)
 
 
@@ -240,21 +231,21 @@ def _zeros(param: Tensor, form: Format | None) -> Tensor:
     )
 
 
-def _in_format(state: _Encoded, form: Format | None, param: Tensor) -> _Encoded:
+def _in_format(found: _Encoded, form: Format | None, param: Tensor) -> _Encoded:
     """The state in this format and on the parameter's device, with no copy if it is so already."""
-    if state.format is not form:
-        return _recoded(state, form, param)
-    values = state.values.to(param.device, working_dtype(param.dtype) if form is None else None)
+    if found.format is not form:
+        return _recoded(found, form, param)
+    values = found.values.to(param.device, working_dtype(param.dtype) if form is None else None)
     return _Encoded(
-        form, values, None if state.scales is None else state.scales.to(param.device).contiguous()
+        form, values, None if found.scales is None else found.scales.to(param.device).contiguous()
     )
 
 
-def _recoded(state: _Encoded, form: Format | None, param: Tensor) -> _Encoded:
+def _recoded(found: _Encoded, form: Format | None, param: Tensor) -> _Encoded:
     plain = Format.float64 if param.dtype == torch.float64 else Format.float32
-    source, target = (plain if each is None else each for each in (state.format, form))
-    values = local(state.values).to("cpu", _DTYPES[source])
-    scales = None if state.scales is None else local(state.scales).cpu().contiguous()
+    source, target = (plain if each is None else each for each in (found.format, form))
+    values = local(found.values).to("cpu", _DTYPES[source])
+    scales = None if found.scales is None else local(found.scales).cpu().contiguous()
     new_values = torch.empty(values.shape, dtype=_DTYPES[target], device="cpu")
     new_scales = None
     if _TRAITS[target].blocked:

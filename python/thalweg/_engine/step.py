@@ -1,10 +1,12 @@
-"""Takes one step of the engine: for an optimizer, for its averages, or for an average alone."""
+"""One step of the engine: for an optimizer with its averages, or for an average alone."""
 
 import dataclasses
+import functools
 import math
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -13,92 +15,73 @@ from thalweg import _core
 from thalweg._engine import shards
 from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.collectives import is_distributed
-from thalweg._engine.norm import GlobalNorm
+from thalweg._engine.kernels import Kernels
+from thalweg._engine.norm import GlobalNorm, NormGroup
 from thalweg._engine.scalars import Scalars
-from thalweg._engine.shards import Place
-from thalweg._engine.tensors import local, realign
+from thalweg._engine.state import Group, ParamState
+from thalweg._engine.tensors import is_sharded, realign
 
-Group = dict[str, Any]
+
+class Rule(Protocol):
+    """What a step needs of a group's rule. optim/_rule.py documents it."""
+
+    name: str | None
+    defaults: dict[str, Any]
+    needs_whole_batches: ClassVar[bool]
+
+    def initialize(self, group: Group, param: Tensor, states: dict[Tensor, ParamState]) -> None: ...
+    def fall_back(self, step: "Step", group: Group, params: list[Tensor]) -> Callable[[], None]: ...
+    def batches(self, group: Group) -> Iterable[list[Tensor]]: ...
+    def apply(self, step: "Step", group: Group, params: list[Tensor]) -> None: ...
 
 
 class Follower(Protocol):
-    """What an optimizer knows of an average."""
-
-    def _before_step(self) -> Accumulators | None:
-        """Its part in the step that is about to be taken."""
+    def part_in_step(self) -> Accumulators | None:
+        """An average's part in the step that is about to be taken."""
 
 
-class Stepped(Protocol):
-    """What a step asks of its optimizer."""
-
-    _norm: GlobalNorm
-    _scalars: Scalars | None
-
-    def _conform(self, group: Group, param: Tensor) -> None: ...
-    def _migrate(self, group: Group) -> None: ...
-    def _migrate_blocks(self, param: Tensor) -> None: ...
-    def _hand_over(self, pairs: list[tuple[Group, Tensor]]) -> None: ...
+class Unfinished(Protocol):
+    def abandon(self, *, quietly: bool = False) -> None:
+        """Give up the rest of a step, and say so if part of it has been taken."""
 
 
-@dataclasses.dataclass(slots=True)
-class Work:
-    """One step. The engine reads the fields of `_Work` in _core.pyi."""
+class Stepper:
+    """What an optimizer or an average keeps from one step to the next. A copy starts afresh."""
 
-    describe: Callable[[Tensor], str]
-    state: dict[Tensor, Any]
-    averages: list[Accumulators]
-    optimizer: Stepped | None = None
-    rule: str = ""
-    groups: list[Group] = dataclasses.field(default_factory=list)
-    shards: dict[int, Place] = dataclasses.field(default_factory=dict)
-    gradients: dict[int, Tensor] = dataclasses.field(default_factory=dict)
-    grad_scale: Tensor | None = None
-    found_inf: Tensor | None = None
-    chosen: dict[int, Tensor] | None = None
-    measures_norm: bool = False
-    """Add the squares of the gradients to the optimizer's running norm."""
-    is_first_piece: bool = True
-    """Of a step that is taken as several."""
-    only_decides: bool = False
-    """Check everything and settle the clip and the skip, for later pieces that are `decided`."""
-    decided: bool = False
+    def __init__(self, norm_group: NormGroup = None, report: Tensor | None = None) -> None:
+        self.core, self.kernels = _core.Stepper(), Kernels()
+        self.lock = threading.RLock()
+        self.report = (
+            torch.tensor([0, math.nan], dtype=torch.float64, device="cpu") if report is None else report
+        )
+        """The steps skipped, and the last gradient norm."""
+        self.norm = GlobalNorm(norm_group)
+        self.shards: dict[int, shards.Place] = {}
+        self.scalars: Scalars | None = None
+        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self.unfinished: Unfinished | None = None
+        self.in_backward: Callable[[], None] | None = None
+        """While parameters are stepped in backward, this takes the place of the optimizer's step."""
 
-    def repair(self, kind: _core.Repair, owner: Any, subject: Any) -> None:
-        if kind is _core.Repair.average:
-            owner.fit(subject)
-            return
-        if kind is _core.Repair.address:
-            realign(subject)
-            return
-        assert self.optimizer is not None
-        match kind:
-            case _core.Repair.version:
-                self.optimizer._migrate(owner)
-            case _core.Repair.shard:
-                norm = self.optimizer._norm
-                self.shards[id(subject)] = shards.place_of(
-                    subject, norm.part_of(subject), norm.mesh_of(subject)
-                )
-            case _core.Repair.gradient:
-                self.gradients[id(subject)] = (
-                    shards.shard_of(subject.grad, subject).resolve_conj().resolve_neg()
-                )
-            case _core.Repair.state:
-                self.optimizer._conform(owner, subject)
-            case _core.Repair.blocks if not (subject.is_cuda and torch.cuda.is_current_stream_capturing()):
-                self.optimizer._migrate_blocks(subject)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stepper, ()
+
+
+def stepper_of(optimizer: object) -> Stepper | None:
+    """None unless the optimizer is one of ours."""
+    stepper = getattr(optimizer, "__dict__", {}).get("_stepper")
+    return stepper if isinstance(stepper, Stepper) else None
 
 
 @dataclasses.dataclass(slots=True)
-class _Control:
-    """See `_Control` in _core.pyi."""
+class Control:
+    """See `Control` in engine.hpp. The tensors share one device."""
 
     report: Tensor
     grad_scale: Tensor | None
     found_inf: Tensor | None
     averages: list[Accumulators]
-    decided: bool
-    advances_scalars: bool
+    late_norm: bool
     norm_parts: Tensor | None = None
     exchange: Callable[[], None] | None = None
     scalars: Tensor | None = None
@@ -106,97 +89,221 @@ class _Control:
     outcome: Tensor | None = None
 
 
+@dataclasses.dataclass(eq=False)
+class Step:
+    """`end()` takes the whole step. To take it in pieces, first call `begin()`, and `apply()` for each.
+
+    The caller holds the stepper's lock. Nothing is written until all that a call is given has been checked.
+    """
+
+    stepper: Stepper
+    describe: Callable[[Tensor], str]
+    state: dict[Tensor, ParamState]
+    averages: list[Accumulators]
+    groups: list[Group] = dataclasses.field(default_factory=list)
+    rules: list[Rule] = dataclasses.field(default_factory=list)
+    """One for each group."""
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self._core = self.stepper.core
+        self._core.abandon()
+        self.fallen_back: set[int] = set()
+        """The ids of the parameters that PyTorch has stepped."""
+        self.shards = self.stepper.shards
+        self.gradients: dict[int, Tensor] = {}
+        """By a parameter's id, a plain tensor to use in place of its gradient."""
+        self.grad_factor: Tensor | None = None
+        """For tensor code: what unscales and clips the gradients, if anything does."""
+        self.skip: Tensor | None = None
+        """Likewise, whether the step is skipped. On the CPU it is None unless so."""
+        self.is_torn = False
+        """Tensor code has changed state that has no weights to match yet."""
+
+    @property
+    def has_begun(self) -> bool:
+        return self._core.has_begun
+
+    def stepped(self) -> list[Tensor]:
+        return self._core.stepped()
+
+    def begin(self) -> None:
+        """Settle which averages take a sample. Gradients come later, and their norm is summed then."""
+        for param in (param for group in self.groups for param in group["params"]):
+            if is_sharded(param) and param.requires_grad:
+                self.stepper.norm.part_of(param)
+        self._call(lambda: self._begin(self._prepare(with_gradients=False), late_norm=True))
+
+    def apply(self, params: list[Tensor], updates: list[Tensor] | None = None, scale: float = 1) -> None:
+        """Step these parameters now, by their gradients or by `scale` times tensor code's updates."""
+
+        def take() -> _core.Found:
+            found = self._prepare(params, updates)
+            torch.autograd.graph.increment_version(found.written)
+            self._core.apply(None if updates is None else scale)
+            return found
+
+        self._run_tensor_code(self._call(take).waiting)
+        for param in params if self.gradients and updates is None else ():
+            self.gradients.pop(id(param), None)
+
+    def end(self) -> None:
+        """Step all the other parameters that have gradients, and complete the averages."""
+        self._call(self._end)
+
+    def abandon(self) -> None:
+        """Leave the other parameters as they are. The averages do not count this step."""
+        self._core.abandon()
+        self._core.release()
+
+    @functools.cached_property
+    def batches(self) -> dict[int, tuple[int, list[Tensor]]]:
+        """For each parameter of tensor code, by id: its group's number and its whole batch."""
+        found = {}
+        for number, (group, rule) in enumerate(zip(self.groups, self.rules, strict=True)):
+            for params in rule.batches(group):
+                for param in params:
+                    if id(param) in found:
+                        raise ValueError(f"{self.describe(param)}: it is listed twice")
+                    found[id(param)] = number, params
+        return found
+
+    @functools.cached_property
+    def places(self) -> dict[int, int]:
+        """By a parameter's id, its index among all of them, which fixes its rounding noise."""
+        params = (param for group in self.groups for param in group["params"])
+        return {id(param): place for place, param in enumerate(params)}
+
+    def _call(self, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except (_core.ParameterError, _core.StalledError) as error:
+            message, param = error.args
+            kind = ValueError if isinstance(error, ValueError) else RuntimeError
+            raise kind(message if param is None else f"{self.describe(param)}: {message}") from None
+        finally:
+            self._core.release()
+
+    def _end(self) -> None:
+        found = self._prepare()
+        if found.waiting:
+            self.batches  # noqa: B018  It may refuse.
+            if not self.has_begun:
+                self._begin(found, late_norm=False)
+            stepped = set(map(id, self.stepped()))
+            self._run_tensor_code([pair for pair in found.waiting if id(pair[1]) not in stepped])
+            found = self._prepare()
+        torch.autograd.graph.increment_version(found.written)
+        if self.has_begun:
+            self._core.end()
+        else:
+            self._start(self._core.step, self._control(found, late_norm=False))
+
+    def _prepare(
+        self,
+        params: list[Tensor] | None = None,
+        updates: list[Tensor] | None = None,
+        with_gradients: bool = True,
+    ) -> _core.Found:
+        """Let the engine read all the parameters or some, and supply what it asks for until it is content."""
+        for _ in range(4):  # A round each for gradients, state and averages, and a last that finds nothing.
+            if params is None:
+                found = self._core.prepare(self, with_gradients)
+            else:
+                found = self._core.prepare_piece(self, params, updates)
+            if found.is_ready:
+                if found.fallen_back:
+                    self._fall_back(found.fallen_back)
+                return found
+            for _, param in found.without_gradient:
+                self.gradients[id(param)] = shards.shard_of(param.grad, param).resolve_conj().resolve_neg()
+            for number, param in found.unconverted:
+                self._initialize(number, param)
+            for number, index in found.unfit_averages:
+                param = self.averages[number].params[index]
+                realign(param)
+                self.averages[number].fit(index)
+        raise _core.ParameterError("its state or average is not dense tensors on its own device", param)
+
+    def _initialize(self, number: int, param: Tensor) -> None:
+        realign(param)
+        try:
+            if is_sharded(param):
+                norm = self.stepper.norm
+                self.shards[id(param)] = shards.place_of(param, norm.part_of(param), norm.mesh_of(param))
+            self.rules[number].initialize(self.groups[number], param, self.state)
+        except ValueError as error:
+            raise _core.ParameterError(str(error), param) from None
+
+    def _fall_back(self, pairs: list[tuple[int, Tensor]]) -> None:
+        by_group: dict[int, list[Tensor]] = {}
+        for number, param in pairs:
+            if id(param) not in self.fallen_back:
+                by_group.setdefault(number, []).append(param)
+        calls = [self.rules[n].fall_back(self, self.groups[n], params) for n, params in by_group.items()]
+        self.fallen_back.update(id(param) for _, param in pairs)
+        for call in calls:
+            call()
+
+    def _control(self, found: _core.Found, *, late_norm: bool) -> Control:
+        """What is decided once for the step lives on one device: a GPU if there is one, so none waits."""
+        stepper, gpu = self.stepper, found.gpu
+        if not (found.written or found.waiting):  # A rank with no gradient still joins the collectives.
+            params = (param for group in self.groups for param in group["params"])
+            gpu = next((param.get_device() for param in params if param.is_cuda), gpu)
+        if gpu >= 0 and stepper.report.get_device() != gpu:
+            stepper.report = stepper.report.to(torch.device("cuda", gpu))
+        home = stepper.report.device
+        for average in self.averages:
+            average.counts = average.counts.to(home)
+        scale, found_inf = _scalar_on(home, self.grad_scale), _scalar_on(home, self.found_inf)
+        control = Control(stepper.report, scale, found_inf, self.averages, late_norm)
+        if found.clips or late_norm:
+            control.norm_parts, control.exchange = stepper.norm.plan(home, clips=found.clips)
+        if is_distributed():
+            control.exchange_sums = stepper.norm.exchange_sums
+        if stepper.scalars is not None:
+            control.scalars = stepper.scalars.for_step(self.groups, home)
+        return control
+
+    def _start(self, call: Callable[[Control], None], control: Control) -> None:
+        if (scalars := self.stepper.scalars) is None:
+            call(control)
+            return
+        try:
+            call(control)
+            scalars.show(self.groups)
+        except BaseException:  # Ctrl-C is raised as soon as the engine returns, with its work done.
+            scalars.show(self.groups)
+            raise
+
+    def _begin(self, found: _core.Found, *, late_norm: bool) -> None:
+        control = self._control(found, late_norm=late_norm)
+        if found.clips or self.grad_scale is not None or self.found_inf is not None:
+            control.outcome = control.report.new_empty(2)
+            self.grad_factor, self.skip = control.outcome
+        self._start(self._core.begin, control)
+        if self.skip is not None and not self.skip.is_cuda and not self.skip:
+            self.grad_factor, self.skip = None if self.grad_factor == 1 else self.grad_factor, None
+
+    def _run_tensor_code(self, waiting: list[tuple[int, Tensor]]) -> None:
+        if not waiting or (self.skip is not None and not self.skip.is_cuda and self.skip):
+            return
+        if self.is_torn:
+            raise RuntimeError(
+                "the last step was cut short while a rule was changing its state, so it cannot be finished: "
+                "call zero_grad() on the optimizer to go on without the rest of it"
+            )
+        chosen: dict[int, tuple[int, list[Tensor]]] = {}
+        for number, param in waiting:
+            chosen.setdefault(id(self.batches[id(param)][1]), (number, []))[1].append(param)
+        for number, params in chosen.values():
+            with torch.no_grad(), torch.autocast(params[0].device.type, enabled=False):
+                self.rules[number].apply(self, self.groups[number], params)
+
+
 def _scalar_on(device: torch.device, value: Tensor | None) -> Tensor | None:
     """The engine reads any floating dtype, so a GradScaler's tensors need no copy."""
     return None if value is None else value.to(device, None if value.is_floating_point() else torch.float32)
-
-
-class Driver:
-    """Holds the engine and the report of its steps. A copy keeps only the report."""
-
-    def __init__(self, report: Tensor | None = None) -> None:
-        self.report = (
-            torch.tensor([0, math.nan], dtype=torch.float64, device="cpu") if report is None else report
-        )
-        """The steps skipped, and the last gradient norm."""
-        self._stepper = _core.Stepper()
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[type["Driver"], tuple[Tensor]]:
-        return Driver, (self.report,)
-
-    def run(self, work: Work) -> Tensor | None:
-        """Work that `only_decides` gives its gradients' factor and its skip, unless there can be neither."""
-        with self._lock:
-            try:
-                return self._run(work)
-            except (_core.ParameterError, _core.StalledError) as error:
-                message, param = error.args
-                kind = ValueError if isinstance(error, ValueError) else RuntimeError
-                raise kind(message if param is None else f"{work.describe(param)}: {message}") from None
-            finally:
-                self._stepper.release()
-
-    def _prepare(self, work: Work) -> tuple[list[tuple[Group, Tensor]], list[Tensor], int, bool]:
-        # Each round gets one kind of repair further, and a last one finds nothing to do.
-        for _ in range(len(_core.Repair) + 1):
-            repairs, handed_over, written, gpu, clips = self._stepper.prepare(work)
-            if not repairs:
-                return handed_over, written, gpu, clips
-            for repair in repairs:
-                work.repair(*repair)
-        kind, owner, subject = repairs[0]
-        param = owner.params[subject] if kind is _core.Repair.average else subject
-        raise _core.ParameterError(f"its {kind.name} is not dense tensors on its own device", param)
-
-    def _run(self, work: Work) -> Tensor | None:
-        handed_over, written, gpu, clips = self._prepare(work)
-        optimizer = work.optimizer
-        if optimizer is not None and handed_over:
-            optimizer._hand_over(handed_over)
-
-        # What is decided once for the step lives on one device, a GPU if there is one, so that none waits.
-        if not written and optimizer is not None:  # A rank with no gradient still joins the collectives.
-            params = (param for group in work.groups for param in group["params"])
-            gpu = next((param.get_device() for param in params if param.is_cuda), gpu)
-        if gpu >= 0 and self.report.get_device() != gpu:
-            self.report = self.report.to(torch.device("cuda", gpu))
-        home = self.report.device
-        for average in work.averages:
-            average.counts = average.counts.to(home)
-        control = _Control(
-            self.report,
-            _scalar_on(home, work.grad_scale),
-            _scalar_on(home, work.found_inf),
-            work.averages,
-            work.decided,
-            work.is_first_piece,
-        )
-        if optimizer is not None and not work.decided:
-            if clips:
-                control.norm_parts, control.exchange = optimizer._norm.plan(home)
-            if work.measures_norm:
-                control.norm_parts = optimizer._norm.room_for_more(home)
-            if is_distributed():
-                control.exchange_sums = optimizer._norm.exchange_sums
-        if work.only_decides:
-            control.outcome = torch.empty(2, dtype=torch.float64, device=home)
-        scalars = None if optimizer is None else optimizer._scalars
-        if scalars is not None:
-            control.scalars = scalars.for_step(work.groups, home)
-        self._stepper.step(control)
-        if scalars is not None:
-            scalars.show(work.groups)
-        if not work.only_decides:
-            torch.autograd.graph.increment_version(written)
-        return control.outcome if clips or work.found_inf is not None else None
-
-    def master_weights(self, param: Tensor, state: dict[Tensor, Any]) -> Tensor:
-        """A parameter's shard with its remainder, in the working dtype: an average of one sample."""
-        counts = torch.zeros(2, dtype=torch.float64, device=local(param).device)
-        average = Accumulators(
-            None, 0, 1, False, forced=True, params=[param], accumulators=[None], counts=counts
-        )
-        master = average.fit(0)
-        self.run(Work(lambda _: f"a parameter of shape {tuple(param.shape)}", state, [average]))
-        return master

@@ -1,23 +1,9 @@
 """What the engine needs to know about PyTorch's tensors."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
 import torch
 from torch import Tensor
 
-from thalweg import _core
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def not_compiled(function: Function) -> Function:
-    """Like `torch.compiler.disable`, which would spend seconds loading Dynamo when we are imported."""
-    return cast(Function, torch._compile._disable_dynamo(function))
-
-
-def is_under_fsdp1(param: Tensor) -> bool:
-    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+from thalweg import _compat, _core
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -26,7 +12,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, or the tensor itself."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    return _compat.local_shard(tensor) if is_sharded(tensor) else tensor
 
 
 def realign(tensor: Tensor) -> None:
@@ -46,3 +32,8 @@ def mark_written(*tensors: Tensor) -> None:
     """Tell autograd that weights have changed, and make autocast forget its copies of the old ones."""
     torch.autograd.graph.increment_version([*tensors, *(local(one) for one in tensors if is_sharded(one))])
     torch.clear_autocast_cache()
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on this tensor now goes into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

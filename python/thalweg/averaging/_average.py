@@ -1,30 +1,34 @@
 """What SWA and EMA share."""
 
+import contextlib
 import dataclasses
+import functools
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from thalweg import _core
-from thalweg._engine import modules, shards
+from thalweg._compat import not_compiled
+from thalweg._engine import shards
 from thalweg._engine.accumulators import Accumulators
-from thalweg._engine.loan import Loan, lent
-from thalweg._engine.step import Driver, Work
-from thalweg._engine.tensors import local, not_compiled
-from thalweg._roles import same_bits
-from thalweg._uninterrupted import Uninterrupted, uninterrupted
+from thalweg._engine.step import Step, Stepper, stepper_of
+from thalweg._engine.tensors import is_capturing, local
+from thalweg._interrupts import Undo, undone_after
+from thalweg._model import modules
+from thalweg._model.batch_norm import report_to
+from thalweg._model.modules import saved_buffers
+from thalweg._model.roles import same_bits
+from thalweg._model.swap import WeightSwap, copy_in_state_dicts
+from thalweg._model.wrappers import real_optimizer, unwrapped
 from thalweg.averaging import _follow
-from thalweg.averaging._batch_norm import reporting_to
-from thalweg.averaging._copied import copied_state_dicts
 from thalweg.averaging._frozen import has_stood_still
 from thalweg.averaging._sawtooth import SawtoothLR
-from thalweg.averaging._state import Foreign, State, Statistics, counts_of, read_foreign
-from thalweg.averaging._tracked import Tracked, saved_buffers
-from thalweg.optim._base import Optimizer
+from thalweg.averaging._state import Foreign, SavedAverage, Statistics, counts_of, read_foreign
+from thalweg.averaging._tracked import Tracked
 
 Device = torch.device | str | None
 
@@ -61,8 +65,8 @@ class Average:
         if device is not None and torch.device(device).type != "cpu":
             raise ValueError(f"device is {device!r}; it must be 'cpu', or None to stay beside each parameter")
         _core.check_sampling(decay, operator.index(start), operator.index(every))
-        self._wrapped, self._model = model, modules.unwrapped(model)
-        self._optimizer = None if optimizer is None else _follow.real_optimizer(optimizer)
+        self._wrapped, self._model = model, unwrapped(model)
+        self._optimizer = None if optimizer is None else real_optimizer(optimizer)
         self._schedule = at
         self._position = -1  # The schedule's, at the last step.
         self._sampling = Accumulators(decay, start, every, on_cpu=device is not None, warmup=warmup)
@@ -70,8 +74,8 @@ class Average:
         self._tracked = Tracked(self._model, params, self._sampling, buffers=buffers)
         self._statistics = Statistics()
         self._statistics_expire = False  # Another tool's last only until training goes on.
-        self._driver = Driver()
-        self._loan: Loan | None = None
+        self._stepper = Stepper()
+        self._swap: WeightSwap | None = None
         self._has_stepped = self._is_checked = False
         self._start_following()
 
@@ -85,7 +89,7 @@ class Average:
     def _follow(self, optimizer: torch.optim.Optimizer) -> None:
         """For a trainer, which may make its optimizer only when training starts."""
         self._stop()
-        self._optimizer, self._is_checked = _follow.real_optimizer(optimizer), False
+        self._optimizer, self._is_checked = real_optimizer(optimizer), False
         self._start_following()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,7 +101,7 @@ class Average:
 
     @property
     def _is_applied(self) -> bool:
-        return self._loan is not None
+        return self._swap is not None
 
     @property
     def samples(self) -> int:
@@ -126,7 +130,7 @@ class Average:
         since = int(sampling.counts[0]) - sampling.start
         return sampling.due and since > 0 and since % sampling.every == 0
 
-    def applied(self) -> Uninterrupted[None]:
+    def applied(self) -> contextlib.AbstractContextManager[None]:
         """Swap the average into the model, for a `with` block.
 
         On exit, also by an error or Ctrl-C, the model's parameters, buffers and modes are as they were.
@@ -138,10 +142,9 @@ class Average:
             >>> with ema.applied():
             ...     outputs = model(torch.ones(4))
         """
-        return self._applied(with_old_statistics=False)
+        return undone_after(self._swap_in)
 
-    @uninterrupted
-    def _applied(self, *, with_old_statistics: bool) -> Iterator[None]:
+    def _swap_in(self, undo: Undo, *, with_old_statistics: bool = False) -> None:
         self._check_not_applied("apply it again")
         sampling, samples = self._sampling, self.samples
         if samples == 0:
@@ -158,21 +161,15 @@ class Average:
             pairs += [
                 (buffers[name], one) for name, one in self._statistics.buffers.items() if name in buffers
             ]
-        with (
-            lent(self._model, params, via_cpu=sampling.on_cpu) as loan,
-            copied_state_dicts(self._model, params, sampling.on_cpu),
-            reporting_to(self._keep_statistics),
-        ):
-            self._loan = loan
-            try:
-                loan.write(pairs)
-                yield
-            finally:
-                self._loan = None
+        undo.append(functools.partial(setattr, self, "_swap", None))
+        self._swap = WeightSwap(self._model, params, undo, via_cpu=sampling.on_cpu)
+        copy_in_state_dicts(self._model, params, undo, on_cpu=sampling.on_cpu)
+        report_to(self._keep_statistics, undo)
+        self._swap.write(pairs)
 
     def _displaced(self) -> dict[str, Tensor]:
         """Inside `applied()`, copies of the model's own values where the average may have put its own."""
-        own = {} if self._loan is None else self._loan.own_values()
+        own = {} if self._swap is None else self._swap.own_values()
         tensors = self._tracked.tensors | saved_buffers(self._model)
         return {
             name: shards.placed_like(
@@ -208,7 +205,8 @@ class Average:
             >>> torch.save(ema.model_state_dict(), "ema.pt")
         """
         if self._is_applied:
-            with copied_state_dicts(self._model, self._model.parameters(), self._sampling.on_cpu):
+            params, on_cpu = self._model.parameters(), self._sampling.on_cpu
+            with undone_after(functools.partial(copy_in_state_dicts, self._model, params, on_cpu=on_cpu)):
                 return self._wrapped.state_dict()
         if self._statistics.buffers and (since := self.samples - self._statistics.samples):
             warnings.warn(
@@ -216,7 +214,7 @@ class Average:
                 "thalweg.update_bn(loader, model) inside applied() again",
                 stacklevel=2,
             )
-        with self._applied(with_old_statistics=True):
+        with undone_after(functools.partial(self._swap_in, with_old_statistics=True)):
             return self.model_state_dict()
 
     def start_from(self, weights: Foreign, samples: int | None = None) -> None:
@@ -260,17 +258,17 @@ class Average:
         self._sampling.wait_for_gpus()
         return self._state(weights).to_dict()
 
-    def _state(self, weights: dict[str, Tensor]) -> State:
+    def _state(self, weights: dict[str, Tensor]) -> SavedAverage:
         sampling = self._sampling
         options = sampling.decay, sampling.warmup, self._sigma_rel, sampling.start, sampling.every
         frozen = tuple(self._tracked.frozen)
-        return State(*options, self._position, sampling.counts, weights, frozen, self._statistics)
+        return SavedAverage(*options, self._position, sampling.counts, weights, frozen, self._statistics)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in a saved average and its options. If they do not fit, raise ValueError and do nothing."""
-        self._load(State.from_dict(state_dict))
+        self._load(SavedAverage.from_dict(state_dict))
 
-    def _load(self, state: State) -> None:
+    def _load(self, state: SavedAverage) -> None:
         sampling, tracked = self._sampling, self._tracked
         self._check_not_applied("load the average")
         if (state.decay is None and state.sigma_rel is None) != (
@@ -303,7 +301,7 @@ class Average:
         schedule = self._schedule
         if schedule is None:
             return True
-        if next(iter(self._tracked.tensors.values())).is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(next(iter(self._tracked.tensors.values()))):
             raise RuntimeError(
                 "a CUDA graph cannot follow at=, which is read on the CPU: use start= and every="
             )
@@ -330,7 +328,7 @@ class Average:
     def _before_any_step(self) -> None:
         self._tracked.wake()
 
-    def _before_step(self) -> Accumulators | None:
+    def part_in_step(self) -> Accumulators | None:
         """This average's part in the step that a Thalweg optimizer is about to take."""
         assert self._optimizer is not None
         if _follow.may_be_dummy_step(self._optimizer) and not _follow.has_gradient(self._optimizer):
@@ -338,11 +336,12 @@ class Average:
         return self._plan(forced=False)
 
     @not_compiled
-    def _sample(self, *, forced: bool, skipped: Tensor | None = None, by: object = None) -> None:
+    def _sample(self, *, forced: bool, skipped: Tensor | None = None, by: Any = None) -> None:
         # Our optimizers' state has the part of each 16-bit weight that the weight itself cannot hold.
         optimizer = self._optimizer if by is None else by
-        state = optimizer.state if isinstance(optimizer, Optimizer) else {}
-        self._driver.run(Work(self._describe, state, [self._plan(forced=forced)], found_inf=skipped))
+        state = optimizer.state if optimizer is not None and stepper_of(optimizer) else {}
+        with self._stepper.lock:
+            Step(self._stepper, self._describe, state, [self._plan(forced=forced)], found_inf=skipped).end()
 
     def _describe(self, param: Tensor) -> str:
         return next(f"parameter '{name}'" for name, other in self._tracked.tensors.items() if other is param)

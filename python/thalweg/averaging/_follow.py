@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from thalweg._engine.step import Follower
-from thalweg._engine.tensors import local, not_compiled
-from thalweg.optim._base import Optimizer
+from thalweg._compat import not_compiled
+from thalweg._engine.step import Follower, stepper_of
+from thalweg._engine.tensors import local
 
 
 class Sampler(Follower, Protocol):
@@ -20,31 +20,6 @@ class Sampler(Follower, Protocol):
     def _before_any_step(self) -> None: ...
     def _check_not_applied(self, action: str) -> None: ...
     def _sample(self, *, forced: bool, skipped: Tensor | None = None, by: object = None) -> None: ...
-
-
-_WRAPPERS = {
-    "AcceleratedOptimizer": "optimizer",
-    "LightningOptimizer": "optimizer",
-    "DPOptimizer": "original_optimizer",
-}
-
-
-def real_optimizer(optimizer: Any) -> torch.optim.Optimizer:
-    """The optimizer inside a wrapper, such as accelerate's, which may not step it on every call."""
-    for cls in type(optimizer).__mro__:
-        if cls.__name__ in _WRAPPERS:
-            return real_optimizer(getattr(optimizer, _WRAPPERS[cls.__name__]))
-    if isinstance(optimizer, torch.optim.Optimizer) and not hasattr(optimizer, "_optimizer_step_pre_hooks"):
-        # Some other wrapper, which never ran its base class's constructor.
-        inner = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
-        if len(inner) != 1:
-            raise TypeError(f"a {type(optimizer).__name__} takes no hooks: pass the optimizer that it wraps")
-        return real_optimizer(inner[0])
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(
-            f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer or None"
-        )
-    return optimizer
 
 
 def may_be_dummy_step(optimizer: torch.optim.Optimizer) -> bool:
@@ -80,7 +55,7 @@ def follow(average: Sampler, optimizer: torch.optim.Optimizer | None) -> Callabl
         return lambda: None
     _watches[average] = _Watch(optimizer)
     reference: Any = weakref.ref(average)
-    followers = optimizer._followers if isinstance(optimizer, Optimizer) else weakref.WeakSet[Follower]()
+    followers = stepper.followers if (stepper := stepper_of(optimizer)) else weakref.WeakSet[Follower]()
     followers.add(average)
 
     def stop() -> None:
@@ -131,7 +106,7 @@ class _Watch:
             self._beside |= self._newcomers
             self._newcomers.clear()
         self._in_leaders_step, self._stepping = True, None
-        if optimizer is self._followed() and isinstance(optimizer, Optimizer):
+        if optimizer is self._followed() and stepper_of(optimizer):
             return
         average._check_not_applied("step the optimizer")
         self._stepping = id(optimizer)
@@ -180,5 +155,5 @@ def _watch_all_optimizers() -> None:
 
 def _skipped_steps(optimizer: torch.optim.Optimizer) -> Tensor | None:
     """The count of one of ours, which may be inside a ZeroRedundancyOptimizer."""
-    inner = getattr(optimizer, "optim", optimizer)
-    return inner.skipped_steps if isinstance(inner, Optimizer) else None
+    inner: Any = getattr(optimizer, "optim", optimizer)
+    return inner.skipped_steps if stepper_of(inner) else None

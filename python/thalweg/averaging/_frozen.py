@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from thalweg._compat import version_of
 from thalweg._engine.tensors import local
-from thalweg._roles import same_bits
+from thalweg._model.roles import same_bits
 
 _GLANCE = 64
 
@@ -18,7 +19,7 @@ class Frozen:
         self._glance = _glance(param) if from_now else None
 
     def _read_version(self) -> int:
-        return 0 if self.param.is_inference() else self.param._version
+        return version_of(self.param)
 
     def has_moved(self, *, closely: bool) -> bool:
         """Only looking `closely` shows a write through `.data`. That waits for a GPU."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from thalweg import _core
 from thalweg._engine import shards
-from thalweg.averaging._tracked import Tracked, without_wrappers
+from thalweg.averaging._tracked import Tracked
 from thalweg.checkpoints import plain_names
 
 FORMAT = 2
@@ -31,7 +31,7 @@ class Statistics:
 
 
 @dataclasses.dataclass
-class State:
+class SavedAverage:
     decay: float | None
     warmup: bool
     sigma_rel: float | None
@@ -61,7 +61,7 @@ class State:
         return saved
 
     @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> "State":
+    def from_dict(cls, saved: Mapping[str, Any]) -> "SavedAverage":
         version = saved.get("thalweg_format")
         if version not in (1, FORMAT):
             raise ValueError(
@@ -143,8 +143,8 @@ def _by_name(source: Mapping[str, Any], model: nn.Module) -> dict[int, Tensor]:
         model.named_buffers(remove_duplicate=False)
     )
     theirs = plain_names(name for name in source if name != "n_averaged")
-    given = {without_wrappers(plain): source[name] for name, plain in theirs.items()}
-    ours = {without_wrappers(plain): own[name] for name, plain in plain_names(own).items()}
+    given = {plain: source[name] for name, plain in theirs.items()}
+    ours = {plain: own[name] for name, plain in plain_names(own).items()}
     return {id(tensor): given[name] for name, tensor in ours.items() if name in given}
 
 

@@ -8,30 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from thalweg import _core
-from thalweg._engine import modules
+from thalweg import _compat, _core
 from thalweg._engine.accumulators import Accumulators
-from thalweg._engine.loan import folded_into
 from thalweg._engine.tensors import local
-from thalweg._roles import Role, roles_of
+from thalweg._model import modules
+from thalweg._model.modules import saved_buffers
+from thalweg._model.roles import Role, roles_of
+from thalweg._model.swap import folded_into
+from thalweg._model.wrappers import without_wrappers
 from thalweg.averaging._frozen import Frozen
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-
-
-def without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Those that a state dict holds."""
-    found = {
-        id(buffer): (without_wrappers(f"{prefix}.{name}".lstrip(".")), buffer)
-        for prefix, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    }
-    return dict(found.values())
 
 
 def _is_opaque(tensor: Tensor) -> bool:
@@ -158,8 +143,12 @@ class Tracked:
         return [item for holder in self._holders for item in holder.values()]
 
     def _note_structure(self) -> None:
-        kinds = ("_parameters", "_modules", *(["_buffers"] if self._takes_buffers else []))
-        self._holders = [getattr(module, kind) for module in self._model.modules() for kind in kinds]
+        kinds = (
+            _compat.own_parameters,
+            _compat.own_children,
+            *([_compat.own_buffers] if self._takes_buffers else []),
+        )
+        self._holders = [kind(module) for module in self._model.modules() for kind in kinds]
         self._held = self._contents()
         # A layer that folds an adapter into its base while it evaluates has not changed that base.
         self._foldable = set(map(id, folded_into(self._model.modules(), list(self._model.parameters()))))

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry, all_equal
-from thalweg.checkpoints._folder import config_of
+from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, Entry, all_equal
+from thalweg.checkpoints.formats.folder import config_of
 
 _DOWN = re.compile(r"(?P<module>.*?)(?P<down>lora_A|lora_embedding_A|lora[._]down)(?P<rest>(\.[^.]+){0,2})")
 _OTHER_FACTORS = re.compile(

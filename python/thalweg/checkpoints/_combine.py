@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from thalweg._engine.sums import Combiner
-from thalweg._roles import Role, same_bits
+from thalweg._engine.kernels import Kernels
+from thalweg._model.roles import Role, same_bits
 from thalweg._threads import in_order
-from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, Entry
+from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, Entry
 
 PIECE = 1 << 19  # Elements. Long enough to hide Python's overhead, and near the size of a core's cache.
 _GROUP = 4  # Inputs held at once. More are added to a float64 sum, which gives the same bits.
@@ -131,7 +131,7 @@ class _Worker:
     """One thread's buffers. A piece that it returns lasts until it is asked for the next."""
 
     def __init__(self) -> None:
-        self._combiner = Combiner()
+        self._kernels = Kernels()
         self._inputs = [_Buffer() for _ in range(_GROUP)]
         self._sum = _Buffer(torch.complex128.itemsize)
         self._out = _Buffer()
@@ -171,7 +171,7 @@ class _Worker:
             else:
                 out = self._sum.view(torch.promote_types(dtype, torch.float64), count)
             coefficients = [1.0] * len(carried) + list(column.coefficients[group])
-            self._combiner.combine(carried + inputs, coefficients, out, dither=column.dither, first=start)
+            self._kernels.combine(carried + inputs, coefficients, out, dither=column.dither, first=start)
             carried = [out]
         return carried[0]
 

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError, all_equal
-from thalweg.checkpoints._folder import config_of
-from thalweg.checkpoints._names import is_dropped_on_loading, rename_like
-from thalweg.checkpoints._settings import check_settings, check_vocabularies
+from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, all_equal
+from thalweg.checkpoints.formats.folder import config_of
+from thalweg.checkpoints.formats.names import is_dropped_on_loading, rename_like
+from thalweg.checkpoints.formats.settings import check_settings, check_vocabularies
 
 
 def match_checkpoints(checkpoints: Sequence[Checkpoint], like: int = -1) -> list[Checkpoint]:

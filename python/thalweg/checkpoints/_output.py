@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor
 
 from thalweg._whole_file import check_target, whole_file
-from thalweg.checkpoints import _folder
 from thalweg.checkpoints._combine import Column, Section, combine_columns
-from thalweg.checkpoints._names import CHECKPOINT_SUFFIXES
-from thalweg.checkpoints._safetensors import Writer
 from thalweg.checkpoints._torch_output import write_torch_file
+from thalweg.checkpoints.formats import folder as hub_folder
+from thalweg.checkpoints.formats.names import CHECKPOINT_SUFFIXES
+from thalweg.checkpoints.formats.safetensors import Writer
 
 
 def is_folder(path: Path) -> bool:
@@ -31,7 +31,7 @@ def check_output(path: Path, inputs: Sequence[Path], *, force: bool) -> None:
     """Refuse what can be refused before anything is read."""
     target = path.resolve()
     for given in inputs:
-        folder = given.parent if _folder.is_index(given) else given
+        folder = given.parent if hub_folder.is_index(given) else given
         files = (
             [file for file in folder.rglob("*") if file.is_symlink() or _is_read(file)]
             if path.exists() and folder.is_dir()
@@ -47,7 +47,7 @@ def check_output(path: Path, inputs: Sequence[Path], *, force: bool) -> None:
 
 
 def _is_read(file: Path) -> bool:
-    return _folder.holds_weights(file.name) or file.name == "meta.pt" or file.suffix == ".distcp"
+    return hub_folder.holds_weights(file.name) or file.name == "meta.pt" or file.suffix == ".distcp"
 
 
 def _stops(path: Path) -> Iterator[Path]:
@@ -64,7 +64,7 @@ class Output:
 
     def __init__(self, path: Path, template: Path | None) -> None:
         self._path, self._template = path, template
-        self._companions, self.left_out = ([], []) if template is None else _folder.companions(template)
+        self._companions, self.left_out = ([], []) if template is None else hub_folder.companions(template)
         if template is not None:
             self._check_nothing_lost()
 
@@ -76,7 +76,7 @@ class Output:
             for name in files + links:
                 file = Path(parent, name).relative_to(self._path)
                 if (
-                    not (_folder.holds_weights(name) and file.parent in places)
+                    not (hub_folder.holds_weights(name) and file.parent in places)
                     and file not in self._companions
                 ):
                     raise ValueError(
@@ -121,19 +121,21 @@ class Output:
         """Write all but the weights, and say which file gets which. Shards are split as the template's."""
         if self._template is None:
             return {draft: section.columns}
-        part = section.template.part or _folder.only_part(self._template)
+        part = section.template.part or hub_folder.only_part(self._template)
         folder = draft / part.place
         folder.mkdir(parents=True, exist_ok=True)
-        if (config := _folder.config_of(part)) and (changed := _changed(config, section.settings)) != config:
+        if (config := hub_folder.config_of(part)) and (
+            changed := _changed(config, section.settings)
+        ) != config:
             (folder / part.config_name).write_text(json.dumps(changed, indent=2) + "\n")
         groups: dict[str, list[Column]] = {}
         for column in section.columns:
             groups.setdefault(section.template.entries[column.name].source, []).append(column)
-        names = _folder.shard_names(part, len(groups))
+        names = hub_folder.shard_names(part, len(groups))
         shards = {name: groups[source] for name, source in zip(names, sorted(groups), strict=True)}
         if len(shards) > 1:
             contents = {name: [column.name for column in own] for name, own in shards.items()}
-            _folder.write_index(folder, part, contents, sum(column.nbytes for column in section.columns))
+            hub_folder.write_index(folder, part, contents, sum(column.nbytes for column in section.columns))
         return {folder / name: own for name, own in shards.items()}
 
 

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from thalweg import _core
-from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError
-from thalweg.checkpoints._names import CHECKPOINT_SUFFIXES, natural_order
-from thalweg.checkpoints._open import open_checkpoint
-from thalweg.checkpoints._repeats import find_repeats, same_weights
+from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError
+from thalweg.checkpoints.formats.names import CHECKPOINT_SUFFIXES, natural_order
+from thalweg.checkpoints.formats.open import open_checkpoint
+from thalweg.checkpoints.formats.repeats import find_repeats, same_weights
 
 _POOR_FIT = 0.2
 _COUNTER = re.compile(r"(epoch|ep|e|steps?|iter(ation)?s?|it|ckpt|checkpoint|updates?|batch)$")

@@ -15,14 +15,14 @@ from typing import IO, Any
 
 import torch
 
-from thalweg.checkpoints._byte_range import bytes_of
-from thalweg.checkpoints._checkpoint import Checkpoint, CheckpointError
 from thalweg.checkpoints._combine import Column, Section, each_piece
-from thalweg.checkpoints._distributed import read_distributed
-from thalweg.checkpoints._names import names_in_model
-from thalweg.checkpoints._pickle_tree import Name, Stored, dump_tree, entries_of, load_tree
-from thalweg.checkpoints._torch_file import RECORD_KEY, Archive, damage_reported, read_torch_file
-from thalweg.checkpoints._unpickle import STORAGES
+from thalweg.checkpoints.formats.byte_range import bytes_of
+from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError
+from thalweg.checkpoints.formats.distributed import read_distributed
+from thalweg.checkpoints.formats.names import names_in_model
+from thalweg.checkpoints.formats.pickle_tree import Name, Stored, dump_tree, entries_of, load_tree
+from thalweg.checkpoints.formats.tensors import STORAGES
+from thalweg.checkpoints.formats.torch_file import RECORD_KEY, Archive, damage_reported, read_torch_file
 
 _ALIGNMENT = 64
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGES.items() if name != "Untyped"}

@@ -11,17 +11,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from thalweg.plane import Profile, Surface
-from thalweg.plane._anchors import Anchors
-from thalweg.plane._borrow import layers_to_recount
-from thalweg.plane._sweep import Options
+from thalweg.plane import Line, Plane, Profile, Surface
+from thalweg.plane.commands import Options, needs_bn_loader
 
 Result = TypeVar("Result", Surface, Profile)
 
 
 def evaluate_and_save(
     evaluate: Callable[..., Result],
-    anchors: Anchors,
+    between: Plane | Line,
     script: Path,
     outputs: Sequence[Path],
     title: str | None,
@@ -35,7 +33,7 @@ def evaluate_and_save(
         model = functions["build_model"]()
         if not isinstance(model, torch.nn.Module):
             raise ValueError(f"{script}: build_model() returned a {type(model).__name__}, not a module")
-        needs_loader = bool(layers_to_recount(model, anchors, options["recompute_bn"]))
+        needs_loader = needs_bn_loader(between, model, options["recompute_bn"])
         if needs_loader and "bn_loader" not in functions:
             raise ValueError(
                 f"{script}: the model has batch norm, whose statistics must be recomputed at every point. "

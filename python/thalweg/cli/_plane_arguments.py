@@ -8,10 +8,9 @@ from typing import Annotated
 import typer
 
 from thalweg._whole_file import check_target
-from thalweg.checkpoints import natural_order
-from thalweg.checkpoints._recipe import runs_in
-from thalweg.plane._results import Surface, suffix_of
-from thalweg.plane._weights import short_labels
+from thalweg.checkpoints import natural_order, runs_in
+from thalweg.plane import Surface
+from thalweg.plane.commands import short_labels, suffix_of
 
 Checkpoints = Annotated[
     list[Path],

@@ -7,9 +7,7 @@ from typing import Annotated
 
 import typer
 
-from thalweg.checkpoints._average import AverageSummary, write_average
-from thalweg.checkpoints._output import is_torch_file
-from thalweg.checkpoints._recipe import Recipe, make_recipe
+from thalweg.checkpoints import AverageSummary, Recipe, is_torch_file, make_recipe, write_average
 from thalweg.cli._errors import printable
 
 

@@ -34,7 +34,7 @@ def line(
     between = Line(first, last, exclude=exclude or (), key=key)
     profile = evaluate_and_save(
         functools.partial(between.evaluate, grid=grid),
-        between._anchors,
+        between,
         script,
         output,
         title,

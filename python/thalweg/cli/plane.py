@@ -70,7 +70,7 @@ def plane(
     )
     surface = evaluate_and_save(
         evaluate,
-        chosen._frame,
+        chosen,
         script,
         output,
         title,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from thalweg.cli import _plane_arguments as arguments
-from thalweg.plane import _results
+from thalweg.plane import commands
 
 
 def plot(
@@ -21,7 +21,7 @@ def plot(
     """Draw a saved surface."""
     arguments.check_outputs(output, force)
     caps = dict(map(_cap, cap or ()))
-    result = _results.read(surface)
+    result = commands.read(surface)
     for path in output:
         result.save(path, title=title, metrics=metric, maximize=maximize or (), cap=caps)
 

@@ -8,10 +8,7 @@ import typer
 
 from thalweg.cli import _plane_arguments as arguments
 from thalweg.cli._errors import printable
-from thalweg.plane import Plane
-from thalweg.plane._frames import Frame, Triangle
-from thalweg.plane._plane import lay_out
-from thalweg.plane._weights import open_each
+from thalweg.plane import Plane, commands
 
 
 def project(
@@ -33,16 +30,12 @@ def project(
         if pca
         else arguments.split_off(checkpoints, 3)
     )
-    frame: Frame
-    if pca:
-        frame = Plane.fit(own, keep_order=keep_order, exclude=exclude or (), key=key)._frame
-    else:  # One pass then finds both the plane and the points.
-        frame = Triangle(*open_each(own, None, key), exclude or (), key)
-    surface, sources = lay_out(frame, *arguments.group(further, join), progress=True)
+    plane = Plane.fit(own, keep_order=keep_order, exclude=exclude or (), key=key) if pca else own
+    surface, files = commands.project(plane, *arguments.group(further, join), exclude or (), key)
 
     rows = [
-        {"path": source.checkpoint.label, "x": marker.x, "y": marker.y, "distance": marker.distance}
-        for source, marker in zip(sources, surface.markers, strict=True)
+        {"path": file, "x": marker.x, "y": marker.y, "distance": marker.distance}
+        for file, marker in zip(files, surface.markers, strict=True)
     ]
     if as_json:
         print(json.dumps(rows, indent=1))

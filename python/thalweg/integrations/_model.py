@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from thalweg._engine import modules
 from thalweg._engine.tensors import local
-from thalweg._roles import same_bits
+from thalweg._model import modules
+from thalweg._model.modules import saved_buffers
+from thalweg._model.roles import same_bits
 from thalweg.averaging import Average
 from thalweg.averaging._frozen import Frozen
-from thalweg.averaging._tracked import saved_buffers
 
 
 class AsLeft:

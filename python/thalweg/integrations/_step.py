@@ -5,8 +5,8 @@ import weakref
 
 import torch
 
-from thalweg.averaging._follow import real_optimizer
-from thalweg.backward._refusals import refuse
+from thalweg._model.wrappers import real_optimizer
+from thalweg.optim._backward_step import refuse
 from thalweg.optim._base import Optimizer
 
 _own_limits: weakref.WeakKeyDictionary[Optimizer, float | None] = weakref.WeakKeyDictionary()
@@ -22,7 +22,7 @@ def ours(optimizer: torch.optim.Optimizer | None) -> Optimizer | None:
 
 
 def steps_in_backward(optimizer: Optimizer) -> bool:
-    return optimizer._finish is not None
+    return optimizer._stepper.in_backward is not None
 
 
 def check_in_backward(optimizer: Optimizer, settings: dict[str, object]) -> None:

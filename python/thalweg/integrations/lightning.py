@@ -10,11 +10,12 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from thalweg._engine import modules, shards
+from thalweg._engine import shards
 from thalweg._engine.tensors import is_sharded, local
-from thalweg._roles import same_bits
+from thalweg._model import modules
+from thalweg._model.modules import saved_buffers
+from thalweg._model.roles import same_bits
 from thalweg.averaging import EMA, Average
-from thalweg.averaging._tracked import saved_buffers
 from thalweg.integrations._model import AsLeft, evaluating
 from thalweg.integrations._step import check_in_backward, clip_in_step, ours, steps_in_backward
 from thalweg.optim import AdamWScheduleFree

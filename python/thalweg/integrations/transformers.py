@@ -12,9 +12,10 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from thalweg._engine.tensors import is_sharded, is_under_fsdp1, working_dtype
+from thalweg._compat import is_under_fsdp1
+from thalweg._engine.tensors import is_sharded, working_dtype
+from thalweg._model.modules import saved_buffers
 from thalweg.averaging import Average
-from thalweg.averaging._tracked import saved_buffers
 from thalweg.integrations._model import AsLeft, evaluating
 from thalweg.integrations._step import check_in_backward, clip_in_step, ours
 from thalweg.optim import AdamWScheduleFree

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from thalweg.optim import _base, _docs
+from thalweg.optim import _base, _options
 from thalweg.optim._adafactor import Adafactor
 from thalweg.optim._adagrad import Adadelta, Adagrad, RMSprop
 from thalweg.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam
 from thalweg.optim._custom import Custom
+from thalweg.optim._in_backward import step_in_backward as step_in_backward
 from thalweg.optim._lion import Lion
 from thalweg.optim._muon import Muon
 from thalweg.optim._muon_groups import muon_groups
@@ -46,8 +47,8 @@ for _name in __all__:
     globals()[_name].__module__ = __name__  # Pickles then name the public module.
 
 for _public in (_base.Optimizer, *(globals()[_name] for _name in __all__)):
-    if isinstance(_public, type):
-        _docs.add_shared_arguments(_public)
+    if isinstance(_public, type) and issubclass(_public, _base.Optimizer):
+        _options.add_shared_arguments(_public, _public._fixed_options)
 
 for _name in ("lr_scheduler", "swa_utils"):
     sys.modules[f"{__name__}.{_name}"] = getattr(torch.optim, _name)  # For `from thalweg.optim.NAME import`.

@@ -1,16 +1,16 @@
 """Adafactor, in PyTorch's form and in transformers'. docs/rules.md has the equations."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg._engine.norm import NormGroup
-from thalweg._engine.state import Entry
-from thalweg._engine.step import Group
+from thalweg._engine.state import Group, ParamState
 from thalweg.optim import _checkpoint
 from thalweg.optim._base import Optimizer
+from thalweg.optim._options import Shared
+from thalweg.optim._rule import Rule
 
 _OPTIONS = {"clip_threshold": "d", "decay_rate": "beta2_decay"}
 _STATE = {
@@ -19,6 +19,15 @@ _STATE = {
     "exp_avg_sq": ("variance", None),
 }
 """By transformers' key: PyTorch's, and the dimension of length 1 that it has more."""
+
+
+class _AdafactorRule(Rule):
+    def converted(self, group: Group, param: Tensor, old: ParamState) -> ParamState:
+        old.pop("RMS", None)
+        for theirs, (ours, dim) in _STATE.items():
+            if isinstance(value := old.pop(theirs, None), Tensor):
+                old[ours] = value if dim is None or value.ndim == 0 else value.unsqueeze(dim)
+        return super().converted(group, param, old)
 
 
 class Adafactor(Optimizer, torch.optim.Adafactor):
@@ -49,9 +58,7 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
         >>> opt.step()
     """
 
-    _rule = "Adafactor"
-    _stock = torch.optim.Adafactor
-    _formula_defaults: ClassVar[dict[str, Any]] = {"scale_parameter": True, "beta1": None}
+    _rule = _AdafactorRule("Adafactor", torch.optim.Adafactor, {"scale_parameter": True, "beta1": None})
     _fixed_options: ClassVar[dict[str, Any]] = {"differentiable": False}
 
     def __init__(
@@ -63,20 +70,13 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
         d: float = 1.0,
         weight_decay: float = 0.0,
         *,
-        foreach: bool | None = None,
-        maximize: bool = False,
         scale_parameter: bool = True,
         beta1: float | None = None,
         clip_threshold: float | None = None,
         decay_rate: float | None = None,
         relative_step: bool | None = None,
         warmup_init: bool = False,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(_with_our_names(locals()))
 
@@ -90,13 +90,6 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
     def _loaded_group(self, saved: Group) -> Group:
         return _with_our_names(saved)
 
-    def _conformed(self, group: Group, param: Tensor, entry: Entry) -> Entry:
-        entry.pop("RMS", None)
-        for theirs, (ours, dim) in _STATE.items():
-            if isinstance(value := entry.pop(theirs, None), Tensor):
-                entry[ours] = value if dim is None or value.ndim == 0 else value.unsqueeze(dim)
-        return super()._conformed(group, param, entry)
-
     def stock_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
         """Export the state for `torch.optim.Adafactor`, or for transformers' if `scale_parameter=False`.
 
@@ -105,18 +98,18 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
         """
         if any(group["scale_parameter"] for group in self.param_groups):
             return super().stock_state_dict(dtype)
-        saved = _checkpoint.decoded(self, self.state_dict(), dtype or torch.float32)
+        saved = _checkpoint.decoded(self, self._rule_of, dtype or torch.float32)
         for group in saved["param_groups"]:
             if group["maximize"]:
                 raise ValueError("transformers has no maximize=True, so it could not continue this run")
             group |= {theirs: group.pop(ours) for theirs, ours in _OPTIONS.items()}
             eps = (1e-30 if group["eps"][0] is None else group["eps"][0], group["eps"][1])
             group |= {"eps": eps, "relative_step": False, "warmup_init": False}
-        for entry in saved["state"].values():
-            entry |= {"step": int(entry["step"]), "RMS": 0}
+        for state in saved["state"].values():
+            state |= {"step": int(state["step"]), "RMS": 0}
             for theirs, (ours, dim) in _STATE.items():
-                if ours in entry:
-                    entry[theirs] = entry.pop(ours) if dim is None else entry.pop(ours).squeeze(dim)
+                if ours in state:
+                    state[theirs] = state.pop(ours) if dim is None else state.pop(ours).squeeze(dim)
         return saved
 
 

@@ -1,15 +1,29 @@
 """The rules that divide by accumulated squares, with no bias correction. docs/rules.md has the equations."""
 
-from typing import ClassVar
+import dataclasses
+import functools
+from typing import Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg._engine.norm import NormGroup
-from thalweg._engine.state import Entry
-from thalweg._engine.step import Group
+from thalweg._engine.state import Group, ParamState
 from thalweg.optim._base import Optimizer
+from thalweg.optim._options import Shared
+from thalweg.optim._rule import Rule
+
+
+@dataclasses.dataclass(eq=False)
+class _AdagradRule(Rule):
+    start: float = 0
+    """As in PyTorch, the sums start from the constructor's value and never from a group's."""
+
+    def converted(self, group: Group, param: Tensor, old: ParamState) -> ParamState:
+        return super().converted(group | {"initial_accumulator_value": self.start}, param, old)
+
+
+_adagrad_rule = functools.partial(_AdagradRule, "Adagrad", torch.optim.Adagrad, {"eps_inside_root": False})
 
 
 class Adagrad(Optimizer, torch.optim.Adagrad):
@@ -32,11 +46,7 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         >>> opt.step()
     """
 
-    _rule = "Adagrad"
-    _stock = torch.optim.Adagrad
-    _formula_defaults: ClassVar = {"eps_inside_root": False}
-
-    def __init__(
+    def __init__(  # type: ignore[misc]  # PyTorch takes some shared options by position.
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-2,
@@ -46,32 +56,24 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         eps: float = 1e-10,
         foreach: bool | None = None,
         *,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
         eps_inside_root: bool = False,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
         for group in self.param_groups:
             for param in group["params"]:
                 if param.device.type in ("cpu", "cuda") and (param.is_floating_point() or param.is_complex()):
-                    self._conform(group, param)
+                    self._initialize(group, param)
 
-    def _conformed(self, group: Group, param: Tensor, entry: Entry) -> Entry:
-        # As in PyTorch, the sums start from the constructor's value and never from a group's.
-        start = {"initial_accumulator_value": self.defaults["initial_accumulator_value"]}
-        return super()._conformed(group | start, param, entry)
+    def _rule_of(self, group: Group) -> Rule:
+        # The constructor checks its defaults before it has stored them.
+        return _adagrad_rule(getattr(self, "defaults", group)["initial_accumulator_value"])
 
     def share_memory(self) -> None:
         """Move the optimizer state to shared memory, for processes that train one model (Hogwild)."""
-        for entry in self.state.values():
-            for key in entry.keys() - {"step"}:
-                entry[key].share_memory_()
+        for state in self.state.values():
+            for key in state.keys() - {"step"}:
+                state[key].share_memory_()
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
@@ -95,11 +97,9 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         >>> opt.step()
     """
 
-    _rule = "RMSprop"
-    _stock = torch.optim.RMSprop
-    _formula_defaults: ClassVar = {"eps_inside_root": False}
+    _rule = Rule("RMSprop", torch.optim.RMSprop, {"eps_inside_root": False})
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # PyTorch takes some shared options by position.
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-2,
@@ -113,12 +113,8 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         maximize: bool = False,
         differentiable: bool = False,
         *,
-        fused: bool | None = None,
         eps_inside_root: bool = False,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
 
@@ -141,10 +137,9 @@ class Adadelta(Optimizer, torch.optim.Adadelta):
         >>> opt.step()
     """
 
-    _rule = "Adadelta"
-    _stock = torch.optim.Adadelta
+    _rule = Rule("Adadelta", torch.optim.Adadelta)
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # PyTorch takes some shared options by position.
         self,
         params: ParamsT,
         lr: float | Tensor = 1.0,
@@ -152,14 +147,6 @@ class Adadelta(Optimizer, torch.optim.Adadelta):
         eps: float = 1e-6,
         weight_decay: float = 0,
         foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())

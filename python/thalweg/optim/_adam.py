@@ -1,15 +1,17 @@
 """Adam and its variants. docs/rules.md has the equations."""
 
-from typing import ClassVar
+from typing import ClassVar, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg._engine.norm import NormGroup
-from thalweg._engine.step import Group
+from thalweg._engine.state import Group
 from thalweg.optim._base import Optimizer
-from thalweg.optim._rule import Betas
+from thalweg.optim._options import Betas, Shared
+from thalweg.optim._rule import Rule
+
+_AS_IN_PYTORCH = {"bias_correction": True, "eps_inside_root": False}
 
 
 class Adam(Optimizer, torch.optim.Adam):
@@ -34,9 +36,7 @@ class Adam(Optimizer, torch.optim.Adam):
         >>> opt.step()
     """
 
-    _rule = "Adam"
-    _stock: ClassVar[type[torch.optim.Adam]] = torch.optim.Adam
-    _formula_defaults: ClassVar = {"bias_correction": True, "eps_inside_root": False}
+    _rule = Rule("Adam", torch.optim.Adam, _AS_IN_PYTORCH)
 
     def __init__(
         self,
@@ -47,18 +47,10 @@ class Adam(Optimizer, torch.optim.Adam):
         weight_decay: float = 0,
         amsgrad: bool = False,
         *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         bias_correction: bool = True,
         eps_inside_root: bool = False,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
 
@@ -85,7 +77,7 @@ class AdamW(Adam, torch.optim.AdamW):
         >>> opt.step()
     """
 
-    _stock = torch.optim.AdamW
+    _rule = Rule("Adam", torch.optim.AdamW, _AS_IN_PYTORCH)
     _fixed_options: ClassVar = {"decoupled_weight_decay": True}
 
     def __init__(
@@ -97,17 +89,9 @@ class AdamW(Adam, torch.optim.AdamW):
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
         *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
         bias_correction: bool = True,
         eps_inside_root: bool = False,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
 
@@ -130,10 +114,9 @@ class Adamax(Optimizer, torch.optim.Adamax):
         >>> opt.step()
     """
 
-    _rule = "Adamax"
-    _stock = torch.optim.Adamax
+    _rule = Rule("Adamax", torch.optim.Adamax)
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # PyTorch takes some shared options by position.
         self,
         params: ParamsT,
         lr: float | Tensor = 2e-3,
@@ -141,17 +124,14 @@ class Adamax(Optimizer, torch.optim.Adamax):
         eps: float = 1e-8,
         weight_decay: float = 0,
         foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
+
+
+class _NAdamRule(Rule):
+    def differences(self, group: Group) -> list[str]:
+        return ["momentum_decay=None"] if group["momentum_decay"] is None else []
 
 
 class NAdam(Optimizer, torch.optim.NAdam):
@@ -175,8 +155,7 @@ class NAdam(Optimizer, torch.optim.NAdam):
         >>> opt.step()
     """
 
-    _rule = "NAdam"
-    _stock = torch.optim.NAdam
+    _rule = _NAdamRule("NAdam", torch.optim.NAdam)
 
     def __init__(
         self,
@@ -187,21 +166,9 @@ class NAdam(Optimizer, torch.optim.NAdam):
         weight_decay: float = 0,
         momentum_decay: float | None = 4e-3,
         decoupled_weight_decay: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
-
-    def _own_formula(self, group: Group) -> list[str]:
-        return ["momentum_decay=None"] if group["momentum_decay"] is None else []
 
 
 class RAdam(Optimizer, torch.optim.RAdam):
@@ -223,8 +190,7 @@ class RAdam(Optimizer, torch.optim.RAdam):
         >>> opt.step()
     """
 
-    _rule = "RAdam"
-    _stock = torch.optim.RAdam
+    _rule = Rule("RAdam", torch.optim.RAdam)
 
     def __init__(
         self,
@@ -234,15 +200,6 @@ class RAdam(Optimizer, torch.optim.RAdam):
         eps: float = 1e-8,
         weight_decay: float = 0,
         decoupled_weight_decay: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())

@@ -1,28 +1,29 @@
 """What all our optimizers share: PyTorch's interface on one side, one call to the engine on the other."""
 
 import copy
-import weakref
+import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, overload
+from typing import Any, ClassVar, Self, TypeVar, overload
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from thalweg import _core
-from thalweg._engine.accumulators import Accumulators
-from thalweg._engine.norm import GlobalNorm, NormGroup
-from thalweg._engine.scalars import Scalars
-from thalweg._engine.shards import Place
-from thalweg._engine.step import Driver, Follower, Group, Work
-from thalweg._engine.tensors import not_compiled
+from thalweg._compat import UnscalesIfFused, not_compiled
+from thalweg._engine.norm import GlobalNorm
+from thalweg._engine.scalars import as_numbers
+from thalweg._engine.state import Group
+from thalweg._engine.step import Step, Stepper
 from thalweg.optim import _checkpoint, _copies
-from thalweg.optim._handover import hand_over
-from thalweg.optim._rule import WithRule
+from thalweg.optim._cut_short import CutShort
+from thalweg.optim._options import DEFAULTS
+from thalweg.optim._rule import Rule, blaming, describe
 
 Loss = TypeVar("Loss")
 
 
-class Optimizer(WithRule):
+class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
     """The base class of Thalweg's optimizers: a `torch.optim.Optimizer` with one fused step for all tensors.
 
     Use one of its subclasses, such as `AdamW`, or subclass `Custom` to write your own. Parameters, state and
@@ -41,77 +42,62 @@ class Optimizer(WithRule):
         (5.0, 0)
     """
 
-    _scalars: Scalars | None = None
+    _rule: Rule
+    _fixed_options: ClassVar[dict[str, Any]] = {}
+    _keeps_zeros = False
+    """Whether the last `zero_grad` had `set_to_none=False`."""
 
     def _set_up(self, arguments: dict[str, Any]) -> None:
         """Take a subclass constructor's `locals()`. The stock class's constructor is never called."""
-        defaults = {key: value for key, value in arguments.items() if key not in ("self", "__class__")}
-        params = defaults.pop("params")
-        self._start(defaults.pop("grad_norm_group"))
+        shared = arguments["shared"]
+        for name in (name for name in shared if name not in DEFAULTS or name in self._fixed_options):
+            raise TypeError(f"{type(self).__name__}.__init__() got an unexpected keyword argument {name!r}")
+        own = {key: value for key, value in arguments.items() if key not in ("self", "__class__", "shared")}
+        self._start(own.pop("params"), own | shared)
+
+    def _start(self, params: ParamsT, options: dict[str, Any]) -> None:
+        defaults: dict[str, Any] = DEFAULTS | options | self._fixed_options | {"thalweg_format": _core.FORMAT}
+        self._stepper = Stepper(defaults.pop("grad_norm_group"))
         # A distributed checkpoint must have every key that the live groups do, and older ones lack this.
         if defaults["master_weights"] is True:
             del defaults["master_weights"]
-        defaults |= self._fixed_options | {"thalweg_format": _core.FORMAT}
-        self._check_group(defaults)
-        _core.check_defaults(self._rule, self._engine_group(defaults))
+        self._rule_of(defaults).check(defaults)
+        _core.check_defaults(self._rule_of(defaults), defaults)
         torch.optim.Optimizer.__init__(self, params, defaults)
         self.param_groups[0]["skipped_steps"] = 0
+
+    def _rule_of(self, group: Group) -> Rule:
+        return self._rule
+
+    def _initialize(self, group: Group, param: Tensor) -> None:
+        with blaming(self.param_groups, param):
+            self._rule_of(group).initialize(group, param, self.state)
+
+    def _loaded_group(self, saved: Group) -> Group:
+        """A saved group's options under our names."""
+        return saved
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values only, so that a pickle depends on none of our inner classes. A process group cannot be
         # pickled; without it, the next clipped step says so if it is needed.
-        group = "local" if self._norm.group == "local" else None
-        return super().__getstate__() | {"thalweg": {"report": self._driver.report, "grad_norm_group": group}}
+        group = "local" if self._stepper.norm.group == "local" else None
+        return super().__getstate__() | {
+            "thalweg": {"report": self._stepper.report, "grad_norm_group": group}
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` calls this too, with nothing of ours in the state.
         state = dict(state)
         if (ours := state.pop("thalweg", None)) is not None:
-            self._start(ours["grad_norm_group"], ours["report"])
+            self._stepper = Stepper(ours["grad_norm_group"], ours["report"])
         torch.optim.Optimizer.__setstate__(self, state)
+        self.defaults["thalweg_format"] = _core.FORMAT
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin._norm = GlobalNorm(self._norm.group)
+        twin._stepper.norm = GlobalNorm(self._stepper.norm.group)
         return twin
-
-    def _start(self, norm_group: NormGroup, report: Tensor | None = None) -> None:
-        self._norm = GlobalNorm(norm_group)
-        self._driver = Driver(report)
-        self._shards: dict[int, Place] = {}
-        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        self._finish: Callable[[], None] | None = None
-        """Takes the place of the step's pass, while parameters are stepped in backward."""
-        self._keeps_zeros = False
-
-    def _work(self, averages: list[Accumulators]) -> Work:
-        return Work(self._describe, self.state, averages, self, self._rule, self.param_groups, self._shards)
-
-    def _run(self, work: Work) -> None:
-        """Take a step, or a piece of one."""
-        self._driver.run(work)
-
-    def _batched_together(self) -> list[list[Tensor]]:
-        """Parameters whose bits may depend on being stepped in one piece."""
-        return []
-
-    def _check_in_backward(self) -> str | None:
-        """Why the rule cannot step in backward, if it cannot."""
-        return None
-
-    def _sampling(self) -> list[Accumulators]:
-        """The averages' parts in the step that is about to be taken."""
-        return [part for follower in self._followers if (part := follower._before_step()) is not None]
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        # Only with fused=True, as in PyTorch: trainers take this flag to mean that they must not clip.
-        return bool(self.defaults["fused"])
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, value: bool) -> None:
-        self.defaults["fused"] = value
 
     @property
     def grad_norm(self) -> Tensor:
@@ -120,18 +106,18 @@ class Optimizer(WithRule):
         It is NaN unless you use `max_grad_norm` or `step_in_backward`. `max_grad_norm=math.inf` measures it
         without clipping.
         """
-        return self._driver.report[1].clone()
+        return self._stepper.report[1].clone()
 
     @property
     def skipped_steps(self) -> Tensor:
         """How many steps were skipped because of inf or NaN gradients, as a 0-d tensor."""
-        return self._driver.report[0].to(torch.int64)
+        return self._stepper.report[0].to(torch.int64)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            self._check_group(self.defaults | param_group)
+            self._rule_of(options := self.defaults | param_group).check(options)
             if param_group.get("grad_norm_group") is not None:
-                if param_group["grad_norm_group"] != self._norm.group:
+                if param_group["grad_norm_group"] != self._stepper.norm.group:
                     raise ValueError("grad_norm_group is an option of the whole optimizer, not of one group")
                 # ZeroRedundancyOptimizer copies its arguments into each group, and back again from ours. A
                 # process group left there would keep its state from being saved.
@@ -140,7 +126,11 @@ class Optimizer(WithRule):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._keeps_zeros = not set_to_none
-        super().zero_grad(set_to_none)
+        try:
+            if self._stepper.unfinished is not None:
+                self._stepper.unfinished.abandon()
+        finally:
+            super().zero_grad(set_to_none)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -156,7 +146,7 @@ class Optimizer(WithRule):
             The closure's loss, or None without a closure.
         """
         loss = self._evaluate(closure)
-        self._update()
+        self._take_step()
         return loss
 
     def _evaluate(self, closure: Callable[[], Loss] | None) -> Loss | None:
@@ -166,26 +156,41 @@ class Optimizer(WithRule):
             return closure()
 
     @not_compiled
-    def _update(self) -> None:
-        _copies.settle()
-        if self._finish is not None:
-            self._finish()
-            return
-        work = self._work(self._sampling())
-        found_inf = getattr(self, "found_inf", None)
-        work.grad_scale = getattr(self, "grad_scale", None)
-        # With no gradients to check, GradScaler gives the number 0.
-        work.found_inf = torch.as_tensor(found_inf) if isinstance(found_inf, Tensor) or found_inf else None
+    def _take_step(self) -> None:
         try:
-            self._run(work)
+            with self._stepper.lock:
+                (self._stepper.in_backward or self._step_all)()
         except BaseException:
             # GradScaler removes these only after a step that returns, and would multiply a stale scale in.
             for name in ("grad_scale", "found_inf"):
                 vars(self).pop(name, None)
             raise
 
-    def _hand_over(self, pairs: list[tuple[Group, Tensor]]) -> None:
-        hand_over(self, pairs, self._stock)
+    def _step_all(self) -> None:
+        stepper, last = self._stepper, self._stepper.unfinished
+        if isinstance(last, CutShort) and not last.can_be_finished():
+            last.abandon()
+        step = last.step if isinstance(last, CutShort) and stepper.unfinished else self._new_step()
+        try:
+            step.end()
+        finally:
+            stepper.unfinished = CutShort(step) if step.has_begun else None
+
+    def _new_step(self) -> Step:
+        _copies.settle()
+        groups, found_inf = list(self.param_groups), getattr(self, "found_inf", None)
+        return Step(
+            self._stepper,
+            functools.partial(describe, groups),
+            self.state,
+            [part for follower in self._stepper.followers if (part := follower.part_in_step()) is not None],
+            groups,
+            list(map(self._rule_of, groups)),
+            self.defaults,
+            getattr(self, "grad_scale", None),
+            # With no gradients to check, GradScaler gives the number 0.
+            torch.as_tensor(found_inf) if isinstance(found_inf, Tensor) or found_inf else None,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the optimizer's state for a checkpoint, from which training resumes bit for bit.
@@ -196,11 +201,11 @@ class Optimizer(WithRule):
         _copies.settle()
         # A flattened distributed checkpoint restores only the keys that the live groups have.
         self.param_groups[0]["skipped_steps"] = int(self.skipped_steps)
-        with self.register_state_dict_post_hook(_checkpoint.export, prepend=True):  # type: ignore[arg-type]
+        export = functools.partial(_checkpoint.export, rule_of=self._rule_of)
+        with self.register_state_dict_post_hook(export, prepend=True):
             saved = super().state_dict()
-        if self._scalars is not None:
-            for group in saved["param_groups"]:
-                group.update(self._scalars.plain(group))
+        for group in saved["param_groups"]:
+            group.update(as_numbers(group, _core.scalars_of(self._rule_of(group))))
         return saved
 
     def stock_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
@@ -216,7 +221,9 @@ class Optimizer(WithRule):
         Raises:
             ValueError: PyTorch lacks this optimizer, or an option that changes its formula.
         """
-        return _checkpoint.to_stock(self, self.state_dict(), dtype)
+        if options := sorted({one for g in self.param_groups for one in self._rule_of(g).differences(g)}):
+            raise ValueError(f"PyTorch has no {', '.join(options)}, so it could not continue this run")
+        return _checkpoint.decoded(self, self._rule_of, dtype, dropped=self._rule_of(self.defaults).defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint. Cast the model to its training dtype first.
@@ -230,9 +237,9 @@ class Optimizer(WithRule):
         Raises:
             ValueError: The state does not fit the parameters. Nothing is changed.
         """
-        load = _checkpoint.Load(self._driver)
+        load = _checkpoint.Load(self._stepper, self._rule_of, self._loaded_group, self._fixed_options)
         with (
-            self.register_load_state_dict_pre_hook(load.lift_out),  # type: ignore[arg-type]
-            self.register_load_state_dict_post_hook(load.put_back, prepend=True),  # type: ignore[arg-type]
+            self.register_load_state_dict_pre_hook(load.lift_out),
+            self.register_load_state_dict_post_hook(load.put_back, prepend=True),
         ):
             super().load_state_dict(state_dict)

@@ -1,36 +1,33 @@
 """The base class of a user's own rule."""
 
-import functools
+import dataclasses
+import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg import _core
+from thalweg._compat import version_of
+from thalweg._core import Format
 from thalweg._engine import shards
-from thalweg._engine.opened import Opener
-from thalweg._engine.step import Driver, Group
-from thalweg._engine.tensors import is_sharded, working_dtype
-from thalweg.optim._tensor_rule import Member, TensorRule, cut
+from thalweg._engine.state import Group, ParamState
+from thalweg._engine.step import Step
+from thalweg._engine.tensors import is_sharded, local, working_dtype
+from thalweg.optim._base import Optimizer
+from thalweg.optim._options import DEFAULTS
+from thalweg.optim._rule import Rule
+from thalweg.optim._tensor_rule import TensorRule, cut, gradient_of
 
-_SHARED_OPTIONS = {
-    "lr": 1e-3,
-    "maximize": False,
-    "foreach": None,
-    "capturable": False,
-    "fused": None,
-    "max_grad_norm": None,
-    "state_bits": 32,
-    "master_weights": True,
-    "grad_norm_group": None,
-}
-_FORMATS = {"signed": _core.Format.signed8, "positive": _core.Format.positive8}
-_MOST_NARROW = 7  # Each needs a stream of rounding noise.
-_BATCH = 1 << 21  # Elements of directions that are committed together.
+_FORMATS = {"signed": Format.signed8, "positive": Format.positive8}
+_MOST_EIGHT_BIT = 7  # Each needs a stream of rounding noise.
+_BATCH = {"cpu": 1 << 18, "cuda": 1 << 21}
+"""Elements of directions that are committed together. On the CPU they should still be in the cache."""
 
 
-class Custom(TensorRule):
+class Custom(Optimizer):
     """The base class for writing your own optimizer with ordinary PyTorch operations.
 
     Set `default_options`, and write `init_state` and `update`. Your optimizer then has gradient clipping,
@@ -59,14 +56,16 @@ class Custom(TensorRule):
     """Your hyperparameters and their defaults. The constructor and each parameter group may override them."""
     eight_bit: ClassVar[Mapping[str, str]] = {}
     """States that `state_bits=8` quantizes: "signed" for a moving average, "positive" for one of squares."""
+    _fixed_options: ClassVar[dict[str, Any]] = {"differentiable": False}
 
     def __init__(self, params: ParamsT, lr: float | Tensor | None = None, **options: Any) -> None:
-        defaults = {**_SHARED_OPTIONS, **self.default_options}
+        shared = {name: value for name, value in DEFAULTS.items() if name not in self._fixed_options}
+        defaults = {"lr": 1e-3, **shared, **self.default_options}
         if unknown := sorted(options.keys() - defaults.keys()):
             raise TypeError(f"{type(self).__name__} has no option {unknown[0]!r}; it has {sorted(defaults)}")
-        if not set(self.eight_bit.values()) <= _FORMATS.keys() or len(self.eight_bit) > _MOST_NARROW:
-            raise ValueError(f"eight_bit must call at most {_MOST_NARROW} states 'signed' or 'positive'")
-        self._set_up(defaults | options | {"params": params} | ({} if lr is None else {"lr": lr}))
+        if not set(self.eight_bit.values()) <= _FORMATS.keys() or len(self.eight_bit) > _MOST_EIGHT_BIT:
+            raise ValueError(f"eight_bit must call at most {_MOST_EIGHT_BIT} states 'signed' or 'positive'")
+        self._start(params, defaults | options | ({} if lr is None else {"lr": lr}))
 
     def init_state(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         """Return a parameter's initial optimizer state. It is also called to check a loaded checkpoint.
@@ -98,15 +97,18 @@ class Custom(TensorRule):
         """
         raise NotImplementedError(f"{type(self).__name__} must define update()")
 
-    @functools.cached_property
-    def _reader(self) -> Driver:
-        return Driver()
+    def _rule_of(self, group: Group) -> Rule:
+        return _UsersRule(
+            eight_bit={name: _FORMATS[kind] for name, kind in self.eight_bit.items()}, owner=self
+        )
 
-    def _narrow(self) -> dict[str, _core.Format]:
-        return {name: _FORMATS[kind] for name, kind in self.eight_bit.items()}
 
-    def _first_state(self, group: Group, param: Tensor) -> dict[str, Tensor]:
-        first = self.init_state(param.detach().to(working_dtype(param.dtype), copy=True), group)
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _UsersRule(TensorRule):
+    owner: Custom
+
+    def first_state(self, group: Group, param: Tensor) -> dict[str, Tensor]:
+        first = self.owner.init_state(param.detach().to(working_dtype(param.dtype), copy=True), group)
         for name, value in first.items():
             if name in ("step", "remainder") or name.endswith(("_codes", "_scales")):
                 raise ValueError(f"init_state() gave '{name}', a name that is taken")
@@ -117,35 +119,70 @@ class Custom(TensorRule):
         # Two names may have been given one tensor.
         return {name: value.clone() for name, value in first.items()}
 
-    def _batches_in(self, group: Group, members: list[Member]) -> Iterator[list[Member]]:
-        return cut(members, _BATCH)
-
-    def _directions(self, group: Group, members: list[Member], opener: Opener) -> tuple[list[Tensor], float]:
-        return [self._direction(group, member, opener) for member in members], 1
-
-    def _direction(self, group: Group, member: Member, opener: Opener) -> Tensor:
-        param = member.param
-        weight = param.detach()
-        if param.itemsize == 2:
-            weight = shards.placed_like(param, self._reader.master_weights(param, self.state), param.shape)
-        grad = shards.placed_like(
-            param, opener.gradient(param, negated=group["maximize"], copy=True), param.shape
-        )
-        version = weight._version
-        with self._opened(member, opener) as state:
-            direction = self.update(weight, grad, state, group)
-            if weight._version != version:
-                raise ValueError("update() wrote to the weight; it must return the direction instead")
-            fits = (
-                isinstance(direction, Tensor)
-                and direction.is_floating_point()
-                and direction.shape == param.shape
-            )
-            if not fits or is_sharded(direction) != is_sharded(param):
-                raise ValueError(
-                    f"update() must return a floating-point tensor of shape {tuple(param.shape)}"
-                )
-        return shards.shard_of(direction, param).resolve_neg()
-
-    def _own_formula(self, group: Group) -> list[str]:
+    def differences(self, group: Group) -> list[str]:
         return []
+
+    def batches(self, group: Group) -> Iterator[list[Tensor]]:
+        for device, params in itertools.groupby(group["params"], operator.attrgetter("device")):
+            yield from cut(list(params), _BATCH["cuda" if device.type == "cuda" else "cpu"])
+
+    def apply(self, step: Step, group: Group, params: list[Tensor]) -> None:
+        states = [step.state[param] for param in params]
+        counts = torch.stack([state["step"] for state in states]).add_(1).unbind()
+        directions, versions = [], []
+        step.is_torn = True
+        try:
+            for param, state, count in zip(params, states, counts, strict=True):
+                directions.append(self._direction(step, group, param, state, count))
+                versions.append(version_of(directions[-1]))
+        except ValueError as error:
+            raise ValueError(f"{step.describe(param)}: {error}") from error
+        finally:
+            if list(map(version_of, directions)) != versions:
+                raise ValueError(
+                    "update() wrote to a direction that it had returned; it must not reuse that tensor"
+                )
+            step.apply(params[: len(directions)], directions)
+        step.is_torn = False
+
+    def _direction(self, step: Step, group: Group, param: Tensor, live: ParamState, count: Tensor) -> Tensor:
+        """Run the user's `update`, and store the state that it leaves."""
+        weight, grad, sharded = param.detach(), gradient_of(step, group, param, copy=True), is_sharded(param)
+        if param.itemsize == 2:
+            weight = shards.placed_like(
+                param, step.stepper.kernels.master_weights(param, live.get("remainder")), param.shape
+            )
+        old, version = self.dequantized(step, param, live), version_of(weight)
+        state = {**old, "step": count}
+        direction = self.owner.update(
+            weight, shards.placed_like(param, grad, param.shape) if sharded else grad, state, group
+        )
+
+        if version_of(weight) != version:
+            raise ValueError("update() wrote to the weight; it must return the direction instead")
+        if not (_is_like(direction, weight) and direction.is_floating_point()):
+            raise ValueError(f"update() must return a floating-point tensor of shape {tuple(param.shape)}")
+        if len(state) != len(old) + 1 or not old.keys() <= state.keys():
+            raise ValueError(f"update() left the state {sorted(state)}, but init_state() made {sorted(old)}")
+        direction = (shards.shard_of(direction, param) if sharded else direction).resolve_neg()
+        if changed := [name for name in old if state[name] is not live.get(name)]:
+            for name in (name for name in changed if not _is_like(state[name], old[name])):
+                raise ValueError(
+                    f"update() must leave '{name}' a tensor of shape {tuple(old[name].shape)}, placed as it "
+                    "was"
+                )
+            # What update() has returned or assigned may be the old value of a state that is now overwritten.
+            overwritten = {_memory(live[name]) for name in changed if name in live}
+            results = [direction, *(shards.shard_of(state[name], old[name]) for name in changed)]
+            direction, *values = [one.clone() if _memory(one) in overwritten else one for one in results]
+            for name, value in zip(changed, values, strict=True):
+                self.store(step, param, live, value, name)
+        return direction
+
+
+def _is_like(value: object, other: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == other.shape and is_sharded(value) == is_sharded(other)
+
+
+def _memory(tensor: Tensor) -> int:
+    return local(tensor).untyped_storage().data_ptr()

@@ -1,11 +1,13 @@
 """Lion, which steps by the sign of its momentum. docs/rules.md has the equations."""
 
+from typing import Unpack
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg._engine.norm import NormGroup
 from thalweg.optim._base import Optimizer
-from thalweg.optim._rule import Betas
+from thalweg.optim._options import Betas, Shared
+from thalweg.optim._rule import Rule
 
 
 class Lion(Optimizer):
@@ -25,7 +27,7 @@ class Lion(Optimizer):
         >>> opt.step()
     """
 
-    _rule = "Lion"
+    _rule = Rule("Lion")
 
     def __init__(
         self,
@@ -33,15 +35,6 @@ class Lion(Optimizer):
         lr: float | Tensor = 1e-4,
         betas: Betas = (0.9, 0.99),
         weight_decay: float = 0,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
-from thalweg._engine import modules
+from thalweg._compat import Convolution
+from thalweg._model.wrappers import unwrapped
 
 _TABLE = re.compile("emb|token|pos|bias|wte|wpe")
 """The names of bare parameters that have several dimensions, and are not linear maps."""
@@ -40,7 +40,7 @@ def muon_groups(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    model = modules.unwrapped(model)
+    model = unwrapped(model)
     heads = _heads(model) if head is None else [head] if isinstance(head, nn.Module) else list(head)
     kinds = {id(param): "table" for layer in heads for param in layer.parameters() if param.ndim > 1}
     for path, module in model.named_modules():
@@ -74,7 +74,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     for getter in ("get_output_embeddings", "get_classifier"):
         if isinstance(found := getattr(model, getter, lambda: None)(), nn.Module):
             return [found]
-    layers: list[nn.Module] = [one for one in model.modules() if isinstance(one, nn.Linear | _ConvNd)]
+    layers: list[nn.Module] = [one for one in model.modules() if isinstance(one, nn.Linear | Convolution)]
     return layers[-1:]
 
 
@@ -83,7 +83,7 @@ def _kind(layer: nn.Module, name: str, param: Tensor) -> str:
         return "vector"
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag) or _TABLE.search(name):
         return "table"
-    if isinstance(layer, nn.Linear | _ConvNd):
+    if isinstance(layer, nn.Linear | Convolution):
         return "matrix" if len(param) > 1 else "table"
     if type(layer).__name__ == "Conv1D":
         return "transposed"

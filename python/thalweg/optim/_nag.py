@@ -1,19 +1,29 @@
 """Nesterov's method in the forms that PyTorch lacks."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg import _core
-from thalweg._engine.loan import Copies
-from thalweg._engine.norm import NormGroup
-from thalweg._engine.sums import Combiner
+from thalweg._engine.state import Group
 from thalweg._engine.tensors import mark_written, realign
-from thalweg._uninterrupted import uninterrupted
+from thalweg._interrupts import Undo, undone_after
+from thalweg._model.swap import Copies
 from thalweg.optim._base import Loss, Optimizer
+from thalweg.optim._options import Shared
+from thalweg.optim._rule import Rule
+
+
+class _NAGRule(Rule):
+    def needs_every_gradient(self, group: Group) -> str | None:
+        looks_ahead = group["form"] == "look-ahead"
+        return (
+            "look-ahead NAG, which puts the weights back after backward: use form='difference'"
+            if looks_ahead
+            else None
+        )
 
 
 class NAG(Optimizer):
@@ -39,7 +49,7 @@ class NAG(Optimizer):
         >>> loss = opt.step(closure)
     """
 
-    _rule = "NAG"
+    _rule = _NAGRule("NAG")
 
     def __init__(
         self,
@@ -48,22 +58,10 @@ class NAG(Optimizer):
         momentum: float = 0.9,
         weight_decay: float = 0,
         *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
         form: Literal["look-ahead", "difference"] = "look-ahead",
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
-
-    @functools.cached_property
-    def _combiner(self) -> Combiner:
-        return Combiner()
 
     def _evaluate(self, closure: Callable[[], Loss] | None) -> Loss | None:
         groups = [group for group in self.param_groups if group["form"] == "look-ahead"]
@@ -73,23 +71,18 @@ class NAG(Optimizer):
                 "look-ahead NAG needs the gradient at a shifted point: call step(closure), or use "
                 "form='difference' or SGD(nesterov=True), which are the same method"
             )
-        with self._shifted(groups):
+        with undone_after(functools.partial(self._shift, groups)):
             return super()._evaluate(closure)
 
-    @uninterrupted
-    def _shifted(self, groups: list[dict[str, Any]]) -> Iterator[None]:
+    def _shift(self, groups: list[Group], undo: Undo) -> None:
         shifts: dict[Tensor, float] = {}
         for group in groups:
-            _core.check_group(self._rule, group)
+            self._rule.check(group)
             for param in filter(self.state.get, group["params"]):
-                self._conform(group, param)
+                self._initialize(group, param)
                 shifts.setdefault(param, -float(group["lr"]) * float(group["momentum"]))
-        unshifted = Copies(shifts)
-        try:
-            for param, shift in shifts.items():
-                realign(param)
-                self._combiner.combine([param, self.state[param]["momentum_buffer"]], [1, shift], param)
-            mark_written(*shifts)
-            yield
-        finally:
-            unshifted.put_back()
+        undo.append(Copies(shifts).put_back)
+        for param, shift in shifts.items():
+            realign(param)
+            self._stepper.kernels.combine([param, self.state[param]["momentum_buffer"]], [1, shift], param)
+        mark_written(*shifts)

@@ -1,21 +1,47 @@
 """Prodigy, which estimates its own step size. docs/rules.md has the equations."""
 
-import functools
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg._engine.norm import NormGroup
+from thalweg import _core
+from thalweg._compat import is_under_fsdp1
 from thalweg._engine.scalars import Scalars
-from thalweg._engine.state import Entry
-from thalweg._engine.step import Group, Work
-from thalweg._engine.tensors import is_sharded, is_under_fsdp1
+from thalweg._engine.state import Group, ParamState
+from thalweg._engine.step import Step
+from thalweg._engine.tensors import is_sharded
 from thalweg.optim._base import Optimizer
-from thalweg.optim._rule import Betas
+from thalweg.optim._options import Betas, Shared
+from thalweg.optim._rule import Rule
+
+
+class _ProdigyRule(Rule):
+    def needs_every_gradient(self, group: Group) -> str:
+        return "Prodigy, whose step size needs every gradient before it can step any parameter"
+
+    def converted(self, group: Group, param: Tensor, old: ParamState) -> ParamState:
+        """The package flattens its samples, keeps one zero for zero weights, and may have no mean."""
+        s, start = old.get("s"), old.get("p0")
+        if isinstance(s, Tensor) and isinstance(start, Tensor):
+            old["p0"] = start = start.expand_as(s) if start.ndim == 0 and s.ndim else start
+            if group["slice_p"] == 1 and s.shape == start.shape == (param.numel(),) and param.ndim != 1:
+                old["s"], old["p0"] = s.reshape(param.shape), start.reshape(param.shape)
+            if not {"exp_avg", "exp_avg_codes"} & old.keys() and group["betas"][0] == 0:
+                old["exp_avg"] = torch.zeros_like(param)
+        return super().converted(group, param, old)
+
+    def differences(self, group: Group) -> list[str]:
+        return ["maximize=True"] if group["maximize"] else []
+
+    def as_stock(self, param: Tensor, live: ParamState, dtype: torch.dtype | None = None) -> ParamState:
+        stock = super().as_stock(param, live, dtype)
+        if not (count := int(stock["step"])):
+            return {}  # The first weights have not been recorded for good.
+        return stock | {"step": count, "s": stock["s"].flatten(), "p0": stock["p0"].flatten()}
 
 
 class Prodigy(Optimizer):
@@ -49,7 +75,7 @@ class Prodigy(Optimizer):
         1e-06
     """
 
-    _rule = "Prodigy"
+    _rule = _ProdigyRule("Prodigy")
     _fixed_options: ClassVar[dict[str, Any]] = {"differentiable": False}
 
     def __init__(
@@ -68,66 +94,28 @@ class Prodigy(Optimizer):
         growth_rate: float = math.inf,
         fsdp_in_use: bool = False,
         slice_p: int = 1,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
-
-    @functools.cached_property
-    def _scalars(self) -> Scalars:  # type: ignore[override]
-        return Scalars(self._rule, shared=True)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         first, group = self.param_groups[0], self.param_groups[-1]
         start = {"k": 0, "d": first["d0"], "d_max": first["d0"]}
-        group.update({name: first.get(name, start.get(name, 0.0)) for name in self._scalars.names})
+        group.update({name: first.get(name, start.get(name, 0.0)) for name in _core.scalars_of(self._rule)})
 
     def _loaded_group(self, saved: Group) -> Group:
         return {"d_denom": 0.0, "d_hat": 0.0} | saved
 
-    def _run(self, work: Work) -> None:
-        first = self.param_groups[0]
+    def _new_step(self) -> Step:
+        first, norm = self.param_groups[0], self._stepper.norm
         is_flattened = first["fsdp_in_use"] or any(map(is_under_fsdp1, first["params"][:1]))
         if (
             is_flattened
-            and self._norm.group is None
+            and norm.group is None
             and dist.is_initialized()
             and not any(map(is_sharded, first["params"]))
         ):
-            self._norm.group = dist.group.WORLD
-        super()._run(work)
-
-    def _check_in_backward(self) -> str:
-        return "with Prodigy, whose step size needs every gradient before it can step any parameter"
-
-    def _conformed(self, group: Group, param: Tensor, entry: Entry) -> Entry:
-        """The package flattens its samples, keeps one zero for zero weights, and may have no mean."""
-        s, start = entry.get("s"), entry.get("p0")
-        if isinstance(s, Tensor) and isinstance(start, Tensor):
-            start = start.expand_as(s) if start.ndim == 0 else start
-            is_flat = group["slice_p"] == 1 and s.shape == start.shape == (param.numel(),)
-            entry["s"], entry["p0"] = (
-                (s.reshape(param.shape), start.reshape(param.shape))
-                if is_flat and param.ndim != 1
-                else (s, start)
-            )
-            if not {"exp_avg", "exp_avg_codes"} & entry.keys() and group["betas"][0] == 0:
-                entry["exp_avg"] = torch.zeros_like(param)
-        return super()._conformed(group, param, entry)
-
-    def _own_formula(self, group: Group) -> list[str]:
-        return ["maximize=True"] if group["maximize"] else []
-
-    def _as_stock(self, param: Tensor, entry: Entry, dtype: torch.dtype | None = None) -> Entry:
-        stock = super()._as_stock(param, entry, dtype)
-        if not (count := int(stock["step"])):
-            return {}  # The first weights have not been recorded for good.
-        return stock | {"step": count, "s": stock["s"].flatten(), "p0": stock["p0"].flatten()}
+            norm.group = dist.group.WORLD
+        self._stepper.scalars = self._stepper.scalars or Scalars(_core.scalars_of(self._rule), shared=True)
+        return super()._new_step()

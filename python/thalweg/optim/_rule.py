@@ -1,7 +1,8 @@
-"""What a class says about its rule, and how that rule's state is made."""
+"""A rule: how the parameters of one group are stepped, and what state they keep."""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -9,95 +10,81 @@ from torch import Tensor
 
 from thalweg import _core
 from thalweg._engine import state
-from thalweg._engine.state import Entry
-from thalweg._engine.step import Group
+from thalweg._engine.state import Group, ParamState
+from thalweg._engine.step import Step
+from thalweg._engine.tensors import is_capturing
+from thalweg.optim._fall_back import stock_step
 
-Betas = tuple[float | Tensor, float | Tensor]
 
+@dataclasses.dataclass(eq=False)
+class Rule:
+    """One that the engine has. A subclass overrides the methods where the original has a quirk."""
 
-class WithRule(torch.optim.Optimizer):
-    """A rule's class sets these attributes, and overrides the methods where its stock class has a quirk."""
+    name: str | None
+    """That of the C++ rule. A rule in tensor code has none."""
+    stock: type[torch.optim.Optimizer] | None = None
+    """PyTorch's class, which steps what the engine cannot address."""
+    defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Options that the original lacks, with the values that give its formula. A group need not have them."""
+    needs_whole_batches: ClassVar[bool] = False
+    """Whether a parameter's bits may depend on the others in its batch."""
 
-    _rule: ClassVar[str]
-    """The name of the C++ rule."""
-    _stock: ClassVar[type[torch.optim.Optimizer] | None] = None
-    _formula_defaults: ClassVar[dict[str, Any]] = {}
-    """Our options that change the formula, with the values that give PyTorch's."""
-    _fixed_options: ClassVar[dict[str, Any]] = {}
-
-    def _engine_group(self, group: Group) -> Group:
-        """The group as the engine is to read it."""
-        return group
-
-    def _check_group(self, group: Group) -> None:
+    def check(self, group: Group) -> None:
         """This reads options that are tensors on a GPU, so a step leaves it to the engine."""
-        _core.check_group(self._rule, self._engine_group(group))
-        self._check_own_options(group)
+        _core.check_group(self, group)
 
-    def _check_own_options(self, group: Group) -> None:
-        """Those that the engine does not read."""
+    def needs_every_gradient(self, group: Group) -> str | None:
+        """Why it cannot step in backward, if it cannot."""
+        return None
 
-    def _loaded_group(self, saved: Group) -> Group:
-        """A saved group's options under our names."""
-        return saved
+    def converted(self, group: Group, param: Tensor, old: ParamState) -> ParamState:
+        """Return the state in the form that is stepped, or new state if there is none. It may edit `old`."""
+        return state.converted(self, group, param, old, fresh=all(value is None for value in old.values()))
 
-    def _conformed(self, group: Group, param: Tensor, entry: Entry) -> Entry:
-        """Return the state in the form that the engine steps, or new state if there is none."""
-        fresh = all(value is None for value in entry.values())
-        return state.conformed(self._rule, group, param, entry, fresh=fresh)
+    def initialize(self, group: Group, param: Tensor, states: dict[Tensor, ParamState]) -> None:
+        """Make or convert a parameter's live state."""
+        check_format(group)
+        old, captures = states.get(param, {}), is_capturing(param)
+        new = None if captures and not old else self.converted(group, param, state.as_edited(param, old))
+        if new is None or new.keys() != old.keys() or any(new[key] is not old[key] for key in new):
+            if new is None or captures:
+                raise ValueError("it has no state yet: call opt.step() once before capturing a CUDA graph")
+            states[param] = new
+        group["thalweg_format"] = _core.FORMAT
 
-    def _is_saved(self, group: Group, entry: Entry) -> bool:
+    def is_saved(self, group: Group, live: ParamState) -> bool:
         """Whether a parameter's state belongs in a state dict."""
         return True
 
-    def _as_stock(self, param: Tensor, entry: Entry, dtype: torch.dtype | None = None) -> Entry:
-        """Return the state as the stock class holds it: decoded, and in the parameter's dtype or this one."""
-        result = state.decoded(param, state.as_edited(param, entry))
+    def differences(self, group: Group) -> list[str]:
+        """Name what makes this group's formula differ from the original's."""
+        if self.stock is None:
+            return [str(self.name)]
+        return [
+            f"{key}={group[key]!r}" for key, stock in self.defaults.items() if group.get(key, stock) != stock
+        ]
+
+    def as_stock(self, param: Tensor, live: ParamState, dtype: torch.dtype | None = None) -> ParamState:
+        """Return the state as the original holds it: decoded, and in the parameter's dtype or this one."""
+        result = state.decoded(param, state.as_edited(param, live))
         for key, value in result.items():
             inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
             if inexact and key not in ("step", "mu_product"):
                 result[key] = value.to(param.dtype if dtype is None or param.is_complex() else dtype)
         return result
 
-    def _own_formula(self, group: Group) -> list[str]:
-        """Name what makes this group's formula differ from the stock class's."""
-        if self._stock is None:
-            return [self._rule]
-        return [
-            f"{key}={group[key]!r}" for key, stock in self._formula_defaults.items() if group[key] != stock
-        ]
+    def fall_back(self, step: Step, group: Group, params: list[Tensor]) -> Callable[[], None]:
+        """Return the call with which PyTorch steps these, or raise if it cannot."""
+        lacking = self.differences(group) if self.stock is not None else [self.name or "a Custom rule"]
+        return stock_step(step, self.stock, self.defaults | group, params, lacking, self.as_stock)
 
-    def _conform(self, group: Group, param: Tensor) -> None:
-        with self._blaming(param):
-            entry = self._conformed(group, param, state.as_edited(param, self.state.get(param, {})))
-        self.state[param] = entry
+    def batches(self, group: Group) -> Iterable[list[Tensor]]:
+        """For tensor code: the group's parameters, in the lists that `apply` is to get."""
+        return ()
 
-    def _migrate(self, group: Group) -> None:
-        """For state that did not come through `load_state_dict`: from a pickle, or through ZeRO."""
-        check_format(group)
-        for param in group["params"]:
-            self._migrate_blocks(param)
-        group["thalweg_format"] = self.defaults["thalweg_format"] = _core.FORMAT
-
-    def _migrate_blocks(self, param: Tensor) -> None:
-        if entry := self.state.get(param):
-            with self._blaming(param):
-                self.state[param] = state.migrated(param, state.as_edited(param, entry))
-
-    def _describe(self, param: Tensor) -> str:
-        for number, group in enumerate(self.param_groups):
-            for index, other in enumerate(group["params"]):
-                if other is param:
-                    name = f" ('{group['param_names'][index]}')" if "param_names" in group else ""
-                    return f"parameter {index}{name} of group {number}"
-        return f"an averaged parameter of shape {tuple(param.shape)}"
-
-    @contextlib.contextmanager
-    def _blaming(self, param: Tensor) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{self._describe(param)}: {error}") from None
+    def apply(self, step: Step, group: Group, params: list[Tensor]) -> None:
+        """For tensor code: work out the updates of those of a batch that have gradients, and apply them."""
+        raise NotImplementedError
 
 
 def check_format(group: Group) -> None:
@@ -105,3 +92,20 @@ def check_format(group: Group) -> None:
         raise ValueError(
             f"the state has format {found!r}, and this release reads up to format {_core.FORMAT}"
         )
+
+
+def describe(groups: list[Group], param: Tensor) -> str:
+    for number, group in enumerate(groups):
+        for index, other in enumerate(group["params"]):
+            if other is param:
+                name = f" ('{group['param_names'][index]}')" if "param_names" in group else ""
+                return f"parameter {index}{name} of group {number}"
+    return f"an averaged parameter of shape {tuple(param.shape)}"
+
+
+@contextlib.contextmanager
+def blaming(groups: list[Group], param: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{describe(groups, param)}: {error}") from None

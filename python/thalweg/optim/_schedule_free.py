@@ -1,23 +1,40 @@
 """Schedule-Free AdamW. docs/rules.md has the equations."""
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg._engine import modules
-from thalweg._engine.norm import NormGroup
+from thalweg import _core
+from thalweg._compat import not_compiled
+from thalweg._engine import shards
 from thalweg._engine.scalars import Scalars
-from thalweg._engine.state import Entry
-from thalweg._engine.step import Driver, Group, Work
-from thalweg._engine.sums import Combiner
-from thalweg._engine.tensors import local, not_compiled
-from thalweg._uninterrupted import uninterrupted
+from thalweg._engine.state import Group, ParamState
+from thalweg._engine.step import Step
+from thalweg._engine.tensors import local
+from thalweg._interrupts import completely
+from thalweg._model import modules
 from thalweg.optim._base import Optimizer
-from thalweg.optim._rule import Betas
+from thalweg.optim._options import Betas, Shared
+from thalweg.optim._rule import Rule
+
+_Move = Callable[[Group, Tensor], None]
+
+
+class _ScheduleFreeRule(Rule):
+    def converted(self, group: Group, param: Tensor, old: ParamState) -> ParamState:
+        if old.get("z") is not None and old.get("step") is None:
+            old["step"] = max(float(group["k"]), 1)  # The package counts by group.
+        return super().converted(group, param, old)
+
+    def differences(self, group: Group) -> list[str]:
+        return ["maximize=True"] if group["maximize"] else []
+
+    def as_stock(self, param: Tensor, live: ParamState, dtype: torch.dtype | None = None) -> ParamState:
+        stock = super().as_stock(param, live, dtype)
+        return {key: stock[key] for key in ("z", "exp_avg_sq")} if stock["step"] != 0 else {}
 
 
 class AdamWScheduleFree(Optimizer):
@@ -46,10 +63,10 @@ class AdamWScheduleFree(Optimizer):
         >>> opt.train()
     """
 
-    _rule = "AdamWScheduleFree"
+    _rule = _ScheduleFreeRule("AdamWScheduleFree")
     _fixed_options: ClassVar[dict[str, Any]] = {"differentiable": False}
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # PyTorch takes some shared options by position.
         self,
         params: ParamsT,
         lr: float | Tensor = 0.0025,
@@ -60,24 +77,9 @@ class AdamWScheduleFree(Optimizer):
         r: float = 0.0,
         weight_lr_power: float = 2.0,
         foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
-
-    @functools.cached_property
-    def _scalars(self) -> Scalars:  # type: ignore[override]
-        return Scalars(self._rule, shared=False)
-
-    @functools.cached_property
-    def _tools(self) -> tuple[Driver, Combiner]:
-        return Driver(), Combiner()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -91,83 +93,76 @@ class AdamWScheduleFree(Optimizer):
         The optimizer state keeps a copy of the training weights, as `y`, until `train()`. Until then `step()`
         raises RuntimeError. With batch norm, call `thalweg.update_bn` next.
         """
-        with self._switched(self._to_average, train_mode=False):
-            pass
+        self._switch(self._keep_y, self._to_average, train_mode=False)
 
     def train(self) -> None:
         """Put the training weights back in the model after `eval()`, bit for bit.
 
         Weights that you loaded or edited since `eval()` become the new average.
         """
-        with self._switched(self._from_average, train_mode=True):
-            pass
-
-    @uninterrupted
-    def _switched(self, move: Callable[[Group, Tensor], None], *, train_mode: bool) -> Iterator[None]:
-        if groups := [group for group in self.param_groups if group["train_mode"] != train_mode]:
-            self._switch(groups, move, train_mode)
-        yield
+        self._switch(self._follow_edits, self._to_y, train_mode=True)
 
     @not_compiled
-    def _switch(self, groups: list[Group], move: Callable[[Group, Tensor], None], train_mode: bool) -> None:
+    def _switch(self, prepare: _Move, move: _Move, *, train_mode: bool) -> None:
+        """`prepare` changes no weight, and `move` is safe to repeat."""
+        groups = [group for group in self.param_groups if group["train_mode"] != train_mode]
         pairs = {id(param): (group, param) for group in groups for param in self._started(group)}.values()
-        for group, param in pairs:
-            self._conform(group, param)
         modules.reshard_all_with([param for _, param in pairs])
-        with torch.inference_mode(mode=False), torch.no_grad():
+
+        def move_all() -> None:
             for group, param in pairs:
                 move(group, param)
-        for group in groups:
-            group["train_mode"] = train_mode
+            for group in groups:
+                group["train_mode"] = train_mode
+
+        with torch.inference_mode(mode=False):
+            for group, param in pairs:
+                self._initialize(group, param)
+                prepare(group, param)
+            completely(move_all)
 
     def _started(self, group: Group) -> list[Tensor]:
         """A skipped first step leaves state with no weights in it."""
         return [
             param
-            for param in group["params"]
-            if (entry := self.state.get(param)) and entry.get("step", 1) != 0
+            for param in filter(self.state.get, group["params"])
+            if self.state[param].get("step", 1) != 0
         ]
 
     def _towards_z(self, start: Tensor, param: Tensor, share: float) -> Tensor:
-        z = local(self.state[param]["z"])
-        return self._tools[1].combine([start, z], [1 - share, share], torch.empty_like(local(param)))
+        inputs = [start, local(self.state[param]["z"])]
+        return self._stepper.kernels.combine(inputs, [1 - share, share], torch.empty_like(local(param)))
 
-    def _average_of(self, group: Group, param: Tensor) -> Tensor:
-        y = self._tools[0].master_weights(param, self.state)
-        return self._towards_z(y, param, 1 - 1 / float(group["betas"][0]))
+    def _average_of(self, y: Tensor, group: Group, param: Tensor) -> Tensor:
+        master = self._stepper.kernels.master_weights(y, self.state[param].get("remainder"))
+        return self._towards_z(master, param, 1 - 1 / float(group["betas"][0]))
+
+    def _keep_y(self, group: Group, param: Tensor) -> None:
+        self.state[param]["y"] = param.detach().clone()
 
     def _to_average(self, group: Group, param: Tensor) -> None:
-        average = self._average_of(group, param)
-        self.state[param]["y"] = param.detach().clone()
-        modules.assign(param, average)
+        modules.assign(param, self._average_of(self.state[param]["y"], group, param))
 
-    def _from_average(self, group: Group, param: Tensor) -> None:
-        """Weights that were loaded or edited meanwhile are taken as the new average."""
+    def _follow_edits(self, group: Group, param: Tensor) -> None:
+        """Weights that were loaded or edited since `eval()` are taken as the new average."""
         found = local(param).detach().clone()
-        weights = self._towards_z(found, param, 1 - float(group["betas"][0]))
-        if isinstance(kept := self.state[param].pop("y", None), Tensor) and kept.shape == param.shape:
-            modules.assign(param, local(kept))
-            weights = torch.where(self._average_of(group, param) == found, local(param), weights)
-        modules.assign(param, weights)
+        y = self._towards_z(found, param, 1 - float(group["betas"][0]))
+        if isinstance(kept := self.state[param].get("y"), Tensor) and kept.shape == param.shape:
+            kept = local(kept).to(found)
+            y = torch.where(self._average_of(kept, group, param) == found, kept, y)
+        self.state[param]["y"] = shards.placed_like(param, y, param.shape)
 
-    def _run(self, work: Work) -> None:
-        for group in self.param_groups:
-            if not group["train_mode"] and self._started(group):
-                raise RuntimeError(
-                    "the model holds the averaged weights: call optimizer.train() before training on"
-                )
+    def _to_y(self, group: Group, param: Tensor) -> None:
+        if "y" in self.state[param]:
+            modules.assign(param, local(self.state[param]["y"]))
+            del self.state[param]["y"]
+
+    def _new_step(self) -> Step:
+        if any(not group["train_mode"] and self._started(group) for group in self.param_groups):
+            raise RuntimeError(
+                "the model holds the averaged weights: call optimizer.train() before training on"
+            )
         for group in self.param_groups:
             group["train_mode"] = True  # Before the first step the two modes are the same.
-        super()._run(work)
-
-    def _conformed(self, group: Group, param: Tensor, entry: Entry) -> Entry:
-        if entry.get("z") is not None and entry.get("step") is None:
-            entry["step"] = max(float(group["k"]), 1)  # The package counts by group.
-        return super()._conformed(group, param, entry)
-
-    def _own_formula(self, group: Group) -> list[str]:
-        return ["maximize=True"] if group["maximize"] else []
-
-    def _as_stock(self, param: Tensor, entry: Entry, dtype: torch.dtype | None = None) -> Entry:
-        stock = super()._as_stock(param, entry, dtype)
-        return {key: stock[key] for key in ("z", "exp_avg_sq")} if stock["step"] != 0 else {}
+        self._stepper.scalars = self._stepper.scalars or Scalars(_core.scalars_of(self._rule), shared=False)
+        return super()._new_step()

@@ -1,14 +1,35 @@
 """Stochastic gradient descent. docs/rules.md has the equations."""
 
+from typing import Unpack
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thalweg._engine import state
-from thalweg._engine.norm import NormGroup
-from thalweg._engine.state import Entry
-from thalweg._engine.step import Group
+from thalweg._engine.state import Group, ParamState
 from thalweg.optim._base import Optimizer
+from thalweg.optim._options import Shared
+from thalweg.optim._rule import Rule
+
+
+class _SGDRule(Rule):
+    def converted(self, group: Group, param: Tensor, old: ParamState) -> ParamState:
+        # PyTorch's SGD keeps no count, and takes a missing buffer to mean the first step with momentum.
+        started = any(old.get(key) is not None for key in ("momentum_buffer", "momentum_buffer_codes"))
+        if started and old.get("step") is None:
+            old["step"] = 1
+        elif not started and group["momentum"] != 0:
+            old["step"] = 0
+        return state.converted(self, group, param, old, fresh=not started)
+
+    def is_saved(self, group: Group, live: ParamState) -> bool:
+        # A skipped first step leaves a zero buffer. PyTorch would take it for one in use, and dampen.
+        return not (group["dampening"] and live.get("step") == 0)
+
+    def as_stock(self, param: Tensor, live: ParamState, dtype: torch.dtype | None = None) -> ParamState:
+        # PyTorch would let the count go stale.
+        return {key: value for key, value in super().as_stock(param, live, dtype).items() if key != "step"}
 
 
 class SGD(Optimizer, torch.optim.SGD):
@@ -30,8 +51,7 @@ class SGD(Optimizer, torch.optim.SGD):
         >>> opt.step()
     """
 
-    _rule = "SGD"
-    _stock = torch.optim.SGD
+    _rule = _SGDRule("SGD", torch.optim.SGD)
 
     def __init__(
         self,
@@ -41,34 +61,8 @@ class SGD(Optimizer, torch.optim.SGD):
         dampening: float = 0,
         weight_decay: float | Tensor = 0,
         nesterov: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        state_bits: int = 32,
-        master_weights: bool = True,
-        grad_norm_group: NormGroup = None,
+        **shared: Unpack[Shared],
     ) -> None:
         if nesterov and momentum == 0:
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
         self._set_up(locals())
-
-    def _conformed(self, group: Group, param: Tensor, entry: Entry) -> Entry:
-        # PyTorch's SGD keeps no count, and takes a missing buffer to mean the first step with momentum.
-        started = any(entry.get(key) is not None for key in ("momentum_buffer", "momentum_buffer_codes"))
-        if started and entry.get("step") is None:
-            entry["step"] = 1
-        elif not started and group["momentum"] != 0:
-            entry["step"] = 0
-        return state.conformed(self._rule, group, param, entry, fresh=not started)
-
-    def _is_saved(self, group: Group, entry: Entry) -> bool:
-        # A skipped first step leaves a zero buffer. PyTorch would take it for one in use, and dampen.
-        return not (group["dampening"] and entry.get("step") == 0)
-
-    def _as_stock(self, param: Tensor, entry: Entry, dtype: torch.dtype | None = None) -> Entry:
-        # PyTorch would let the count go stale.
-        return {key: value for key, value in super()._as_stock(param, entry, dtype).items() if key != "step"}

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from thalweg._engine import modules
-from thalweg._engine.sums import Combiner
-from thalweg._roles import Role, roles_of, same_bits
+from thalweg._engine.kernels import Kernels
+from thalweg._model import modules
+from thalweg._model.roles import Role, roles_of, same_bits
 from thalweg.checkpoints import Checkpoint, CheckpointError, match_checkpoints
-from thalweg.checkpoints._checkpoint import all_equal
-from thalweg.checkpoints._folder import config_of
-from thalweg.checkpoints._names import rename_like
+from thalweg.checkpoints.formats.checkpoint import all_equal
+from thalweg.checkpoints.formats.folder import config_of
+from thalweg.checkpoints.formats.names import rename_like
 from thalweg.plane._weights import Source, read_all
 
 
@@ -29,7 +29,7 @@ class Anchors:
     ) -> None:
         self.labels = labels
         self.key = key
-        self._combiner = Combiner()
+        self._kernels = Kernels()
         self._sources = sources
         self._checkpoints = match_checkpoints([source.checkpoint for source in self._sources], like=0)
         known = next((source.parameters for source in self._sources if source.parameters is not None), None)
@@ -101,7 +101,7 @@ class Anchors:
             used = [i for i, coefficient in enumerate(coefficients) if coefficient != 0]
             inputs, coefficients = [inputs[i] for i in used], [coefficients[i] for i in used]
         dither = self._first_name.get(name, name) if out.itemsize == 2 else None
-        return self._combiner.combine(inputs, coefficients, out, dither=dither)
+        return self._kernels.combine(inputs, coefficients, out, dither=dither)
 
     def combined(self, coefficients: Sequence[float], dtype: torch.dtype | None) -> dict[str, Tensor]:
         state = {}

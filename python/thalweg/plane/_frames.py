@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from thalweg import _core
-from thalweg._engine import modules
 from thalweg._engine.tensors import working_dtype
 from thalweg._landscape import Marker, Position, Units
-from thalweg._roles import Role
+from thalweg._model import modules
+from thalweg._model.roles import Role
 from thalweg.checkpoints import Checkpoint, CheckpointError
-from thalweg.checkpoints._checkpoint import all_equal
+from thalweg.checkpoints.formats.checkpoint import all_equal
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._project import project
 from thalweg.plane._rows import Rows

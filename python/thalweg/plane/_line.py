@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thalweg._engine.sums import Combiner
+from thalweg._engine.kernels import Kernels
 from thalweg._landscape import names_in
 from thalweg.plane._anchors import Anchors
 from thalweg.plane._results import Profile
@@ -47,7 +47,7 @@ class Line:
     ) -> None:
         self._anchors = Anchors(*open_each([w1, w2], labels, key), exclude, key)
         first, last = self._anchors.states
-        combiner, total = Combiner(), torch.zeros(3, dtype=torch.float64, device="cpu")
+        combiner, total = Kernels(), torch.zeros(3, dtype=torch.float64, device="cpu")
         for name in sorted(self._anchors.varying.intersection(self._anchors.vector)):
             combiner.gram(first[name], [last[name]], total)
             if not total[0].isfinite():

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from thalweg import _core
 from thalweg._landscape import Array, Marker, Position, names_in
-from thalweg.checkpoints._recipe import oldest_first, runs_in
-from thalweg.checkpoints._repeats import find_repeats
+from thalweg.checkpoints import oldest_first, runs_in
+from thalweg.checkpoints.formats.repeats import find_repeats
 from thalweg.plane._frames import Frame, Principal, Random, Triangle
 from thalweg.plane._results import Surface
 from thalweg.plane._sweep import Measure, Options, Stop, sweep

@@ -8,8 +8,8 @@ import torch
 
 from thalweg import _core
 from thalweg._landscape import Position
+from thalweg._model.roles import same_bits
 from thalweg._progress import progress_bar
-from thalweg._roles import same_bits
 from thalweg._threads import in_order
 from thalweg.checkpoints import Checkpoint
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+
+from thalweg._compat import tree_leaves, tree_map_only
 
 MAX_HELD_BYTES = 8 << 30
 MAX_HELD_BATCHES = 200_000
@@ -56,7 +57,7 @@ class Batches:
         for batch in itertools.islice(loader, count):
             first = not whole and isinstance(batch, tuple | list) and batch and isinstance(batch[0], Tensor)
             self._batches.append(_copy(batch[0] if first else batch))
-            tensors = [leaf for leaf in _pytree.tree_leaves(self._batches[-1]) if isinstance(leaf, Tensor)]
+            tensors = [leaf for leaf in tree_leaves(self._batches[-1]) if isinstance(leaf, Tensor)]
             self.tensors += tensors
             size += sum(tensor.numel() * tensor.element_size() for tensor in tensors)
             if count is None and (size > MAX_HELD_BYTES or len(self._batches) > MAX_HELD_BATCHES):
@@ -71,4 +72,4 @@ class Batches:
 
 
 def _copy(batch: Any) -> Any:
-    return batch.clone() if isinstance(batch, Tensor) else _pytree.tree_map_only(Tensor, Tensor.clone, batch)
+    return batch.clone() if isinstance(batch, Tensor) else tree_map_only(Tensor, Tensor.clone, batch)

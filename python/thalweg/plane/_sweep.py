@@ -1,5 +1,7 @@
 """Measures a model at each of a list of weights. Planes and lines differ only in the list."""
 
+import contextlib
+import functools
 import math
 import numbers
 import operator
@@ -10,21 +12,25 @@ from typing import Any, SupportsFloat, TypedDict
 
 from torch import nn
 
-from thalweg._engine import modules
+from thalweg._engine.ranks import Ranks, meeting
+from thalweg._interrupts import undone_after
 from thalweg._landscape import Metrics, names_in
+from thalweg._model import modules
+from thalweg._model.batch_norm import Forward
+from thalweg._model.wrappers import unwrapped
 from thalweg._progress import progress_bar
-from thalweg.averaging._batch_norm import Forward
 from thalweg.plane._anchors import Anchors
-from thalweg.plane._borrow import borrowing, layers_to_recount
 from thalweg.plane._journal import Journal, digest
-from thalweg.plane._ranks import Ranks, meeting
 from thalweg.plane._repeatable import Batches, seeded
+from thalweg.plane._visit import layers_to_recalibrate, visitor
 from thalweg.plane._weights import Source, read_all
 
 Measure = Callable[[Any], Mapping[str, SupportsFloat] | SupportsFloat]
 Stop = Source | Sequence[float]
 """Weights to load, or coefficients of the anchors."""
 
+PATIENCE_SECONDS = 600.0
+_ABSENT = "every rank must call evaluate(), or the one that does must pass split=False"
 _NO_LOADER = (
     "the model has batch norm, whose statistics hold only for the weights that they were gathered with. "
     "Pass bn_loader=, a loader of training data, to recompute them at every point. To mix the anchors' "
@@ -72,14 +78,15 @@ def sweep(
     if not isinstance(model, nn.Module) or not callable(measure):
         raise TypeError("evaluate() takes a module, and then a function that measures it")
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
-        model = modules.unwrapped(model)  # DDP would give every rank the buffers of rank 0's point.
-    layers = layers_to_recount(model, anchors, recompute_bn)
+        model = unwrapped(model)  # DDP would give every rank the buffers of rank 0's point.
+    layers = layers_to_recalibrate(model, anchors, recompute_bn)
     if layers and bn_loader is None:
         raise ValueError(_NO_LOADER)
     if bn_batches is not None and operator.index(bn_batches) < 1:
         raise ValueError(f"bn_batches is {bn_batches}; it must be 1 or more")
 
-    with meeting(split) as ranks, seeded(model, bn_loader, seed) as reseed:
+    together = meeting("plane", _ABSENT, PATIENCE_SECONDS) if split else contextlib.nullcontext(Ranks())
+    with together as ranks, seeded(model, bn_loader, seed) as reseed:
         held = bn_loader if layers and bn_loader is not None else ()
         only_read = bn_forward is None and modules.is_stock(model)
         batches = Batches(held, bn_batches, whole=bn_forward is not None, only_read=only_read)
@@ -94,15 +101,13 @@ def sweep(
             Journal(Path(resume), identity, len(stops)) if resume is not None and ranks.rank == 0 else None
         )
 
-        with borrowing(model, anchors, layers, bn_forward) as borrowed:
+        with undone_after(functools.partial(visitor, model, anchors, layers, bn_forward)) as moved:
 
             def visit(index: int) -> Metrics:
                 stop = stops[index]
                 if isinstance(stop, Source):
                     stop.check_unchanged()
-                borrowed.visit(
-                    read_all(stop.checkpoint) if isinstance(stop, Source) else stop, batches, reseed
-                )
+                moved.visit(read_all(stop.checkpoint) if isinstance(stop, Source) else stop, batches, reseed)
                 metrics = _metrics(measure(model))
                 for name in names_in(maximize):
                     if name not in metrics:

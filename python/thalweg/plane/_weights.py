@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thalweg._engine import modules
-from thalweg._engine.loan import lent
+from thalweg._model import modules
+from thalweg._model.swap import swapping
+from thalweg._model.wrappers import unwrapped
 from thalweg.checkpoints import Checkpoint, CheckpointError, open_checkpoint, plain_names, wrap_state_dict
 
 Weights = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
@@ -77,14 +78,14 @@ def check_is_list(weights: object, name: str) -> None:
 def _unfolded(model: nn.Module) -> contextlib.AbstractContextManager[object]:
     """Weights are written in training mode, so they are read in it too."""
     is_plain = modules.sharded_modules(model) or not modules.Modes(model).matter
-    return contextlib.nullcontext() if is_plain else lent(model, model.parameters(), via_cpu=True)
+    return contextlib.nullcontext() if is_plain else swapping(model, model.parameters(), via_cpu=True)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The model's own tensors, under the names that a checkpoint of it has."""
     if modules.sharded_modules(model):
         raise ValueError("the model is sharded by FSDP; load its full state dict into a plain copy of it")
-    state = modules.unwrapped(model).state_dict(keep_vars=True)
+    state = unwrapped(model).state_dict(keep_vars=True)
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     return {plain: tensors[name] for name, plain in plain_names(tensors, "the model").items()}
 

@@ -3,14 +3,14 @@
 // could keep this copy for processors that cannot run it. The test `isa_symbols` checks that.
 
 #include "cpu/recode.hpp"
+#include "cpu/reduction.hpp"
 #include "cpu/step.hpp"
 #include "cpu/sums.hpp"
-#include "cpu/survey.hpp"
 
 namespace thalweg::cpu {
 
 extern constinit const Loops THALWEG_LOOPS{&THALWEG_ISA::step,    &THALWEG_ISA::recode,
-                                           &THALWEG_ISA::survey,  &THALWEG_ISA::sum_squares,
+                                           &THALWEG_ISA::reduce,  &THALWEG_ISA::sum_squares,
                                            &THALWEG_ISA::combine, &THALWEG_ISA::gram};
 
 }  // namespace thalweg::cpu

@@ -22,7 +22,7 @@ THALWEG_INLINE void convert(const ConvertArguments& arguments) {
   }
   for_each_position<V>(arguments.layout, nullptr, blockIdx.x, [&](const Position<V>& at) {
     Elements<V, Variant::weight_part, Plain> plain(at, job.weight);
-    State<V, 0> state(at, job);
+    StateCodec<V, 0> state(at, job);
     plain.arrange(at);
     state.arrange(at);
     if constexpr (Encodes) {

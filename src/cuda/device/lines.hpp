@@ -9,27 +9,27 @@ namespace thalweg::cuda {
 /// A thread block takes one strip of one band, and reads it once for both sums. Its warps take the rows in
 /// turn, and each thread keeps to the same columns.
 template <Variant V, class T = Working<V>>
-THALWEG_INLINE void sum_tile(const Operand grad, const core::Survey& survey, const std::int64_t* geometry,
-                             core::Unscale<T> unscale, unsigned tile) {
+THALWEG_INLINE void sum_tile(const Operand grad, const core::Reduction& reduction,
+                             const std::int64_t* geometry, core::Unscale<T> unscale, unsigned tile) {
   using S = Stored<V.grad>;
   using R = Run<core::strip_columns / warp_size, V.packet, V.strided>;
   constexpr int warps = threads_per_block / warp_size;
   constexpr int rows_in_flight = V.packet > 1 && sizeof(S) < 8 && sizeof(T) < 8 ? 2 : 1;
 
-  const auto strips = static_cast<unsigned>(survey.strip_count);
-  const auto bands = static_cast<unsigned>(survey.band_count());
+  const auto strips = static_cast<unsigned>(reduction.strip_count);
+  const auto bands = static_cast<unsigned>(reduction.band_count());
   const unsigned strip = tile % strips;
   const unsigned band = tile / strips % bands;
   const unsigned matrix = tile / strips / bands;
-  const std::int64_t columns = survey.columns.count;
+  const std::int64_t columns = reduction.columns.count;
   const std::int64_t first_row = band * core::band_rows;
   const std::int64_t first_column = strip * core::strip_columns;
-  const auto height = static_cast<int>(formats::smaller(survey.rows.count - first_row, +core::band_rows));
+  const auto height = static_cast<int>(formats::smaller(reduction.rows.count - first_row, +core::band_rows));
   const auto width = static_cast<int>(formats::smaller(columns - first_column, +core::strip_columns));
   const auto warp = static_cast<int>(threadIdx.x / warp_size);
   const auto offset = static_cast<int>(threadIdx.x % warp_size / R::lanes * block_size);
-  const std::int64_t first = (matrix * survey.rows.count + first_row) * columns + first_column + offset;
-  T* const row_sums = in_global_memory(survey.strip_sums<T>(matrix, strip)) + first_row;
+  const std::int64_t first = (matrix * reduction.rows.count + first_row) * columns + first_column + offset;
+  T* const row_sums = in_global_memory(reduction.strip_sums<T>(matrix, strip)) + first_row;
 
   std::array<T, R::width> column_sums{};
   THALWEG_DO_NOT_UNROLL
@@ -67,30 +67,31 @@ THALWEG_INLINE void sum_tile(const Operand grad, const core::Survey& survey, con
     for (int other = 0; other < warps; ++other) {
       sum += by_warp[other][column];
     }
-    survey.band_sums<T>(matrix, band)[first_column + column] = sum;
+    reduction.band_sums<T>(matrix, band)[first_column + column] = sum;
   }
 }
 
 /// For vectors and narrow matrices: a thread takes one row, or one band of one column.
 template <Variant V, class T = Working<V>>
-THALWEG_INLINE void sum_line(const Operand grad, const core::Survey& survey, const std::int64_t* geometry,
-                             core::Unscale<T> unscale, std::int64_t chunk) {
-  const std::int64_t rows = survey.rows.count;
-  const std::int64_t columns = survey.columns.count;
-  const bool is_row = chunk < row_chunks(survey);
-  const std::int64_t line = (is_row ? chunk : chunk - row_chunks(survey)) * threads_per_block + threadIdx.x;
-  const std::int64_t matrix = line / (is_row ? rows : columns * survey.band_count());
-  if (matrix >= survey.matrices.count) {
+THALWEG_INLINE void sum_line(const Operand grad, const core::Reduction& reduction,
+                             const std::int64_t* geometry, core::Unscale<T> unscale, std::int64_t chunk) {
+  const std::int64_t rows = reduction.rows.count;
+  const std::int64_t columns = reduction.columns.count;
+  const bool is_row = chunk < row_chunks(reduction);
+  const std::int64_t line =
+      (is_row ? chunk : chunk - row_chunks(reduction)) * threads_per_block + threadIdx.x;
+  const std::int64_t matrix = line / (is_row ? rows : columns * reduction.band_count());
+  if (matrix >= reduction.matrices.count) {
     return;
   }
   std::int64_t first = line * columns;
   std::int64_t count = columns;
-  T* out = survey.strip_sums<T>(matrix, 0) + (line - matrix * rows);
+  T* out = reduction.strip_sums<T>(matrix, 0) + (line - matrix * rows);
   if (!is_row) {
-    const std::int64_t band = line / columns % survey.band_count();
+    const std::int64_t band = line / columns % reduction.band_count();
     first = (matrix * rows + band * core::band_rows) * columns + line % columns;
     count = formats::smaller(rows - band * core::band_rows, +core::band_rows);
-    out = survey.band_sums<T>(matrix, band) + line % columns;
+    out = reduction.band_sums<T>(matrix, band) + line % columns;
   }
 
   using S = Stored<V.grad>;

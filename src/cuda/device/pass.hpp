@@ -19,7 +19,7 @@ THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const
   Elements<V, Variant::grad_part, V.grad> grads(at, job.grad);
   StateOrFactor<V, 0> first(at, job);
   StateOrFactor<V, 1> second(at, job);
-  State<V, 2> third(at, job);
+  StateCodec<V, 2> third(at, job);
   weights.arrange(at);
   grads.arrange(at);
   first.arrange(at);
@@ -94,7 +94,7 @@ THALWEG_INLINE void work(const Position<V>& at, const core::Job& job, const core
 template <Variant V>
 THALWEG_INLINE void pass(const PassArguments& arguments) {
   const core::Tables& tables = arguments.tables;
-  if (tables.verdict != nullptr && in_global_memory(tables.verdict)->skip) {
+  if (tables.decision != nullptr && in_global_memory(tables.decision)->skip) {
     return;
   }
   // Here the job is out of the streamed caches, and out of the registers.

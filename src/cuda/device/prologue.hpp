@@ -34,13 +34,13 @@ THALWEG_INLINE void upload(const UploadArguments<Pieces>& arguments) {
 
 THALWEG_INLINE void decide(const DecideArguments& arguments) {
   if (threadIdx.x == 0) {
-    core::decide(arguments.decision, *arguments.out);
+    core::decide(arguments.inputs, *arguments.out);
   }
 }
 
 template <int Index>
 THALWEG_INLINE void advance(const AdvanceArguments& arguments) {
-  if (threadIdx.x == 0 && !arguments.verdict->skip) {
+  if (threadIdx.x == 0 && !arguments.decision->skip) {
     rule_in<std::variant_alternative_t<Index, Rule>>(arguments.options)
         .advance(arguments.scalars, arguments.sums);
   }
@@ -51,15 +51,15 @@ template <int Index, std::size_t Bytes>
 THALWEG_INLINE void prologue(const PrologueArguments& arguments) {
   using R = std::variant_alternative_t<Index, Rule>;
   static_assert(sizeof(R) == Bytes && Bytes <= sizeof(Options::rule));
-  const core::Verdict* verdict = arguments.verdict;
+  const core::StepDecision* decision = arguments.decision;
   const std::int64_t j = std::int64_t{blockIdx.x} * threads_per_block + threadIdx.x;
-  if (j >= arguments.count || arguments.jobs[j].rule != Index || (verdict != nullptr && verdict->skip)) {
+  if (j >= arguments.count || arguments.jobs[j].rule != Index || (decision != nullptr && decision->skip)) {
     return;
   }
   const R rule = rule_in<R>(arguments.options[j]);
   const core::Job& job = arguments.jobs[j];
   rules::Counters counters = core::next_counters(job);
-  core::write_stage(rule, job, counters, verdict != nullptr ? verdict->grad_factor : 1,
+  core::write_stage(rule, job, counters, decision != nullptr ? decision->grad_factor : 1,
                     arguments.constants[j]);
   core::advance(job, counters, arguments.constants[j]);
 }

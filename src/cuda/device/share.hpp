@@ -3,7 +3,7 @@
 // A thread's share of a storage block, in each kind of tensor. Each is fetched whole, then decoded and
 // encoded two elements at a time, which keeps few registers alive, and then stored whole.
 
-#include "cuda/device/turn.hpp"
+#include "cuda/device/transpose.hpp"
 #include "formats/blocks.hpp"
 
 namespace thalweg::cuda {
@@ -21,7 +21,7 @@ struct Position {
   using Noises = std::array<Halves, V.width / 2>;
 
   R run;
-  Turn<R, V.taps == 0 ? 1 : V.taps, V.grad == DType::float64 ? 8 : sizeof(Working<V>)> turn;
+  Transpose<R, V.taps == 0 ? 1 : V.taps, V.grad == DType::float64 ? 8 : sizeof(Working<V>)> transpose;
   unsigned block;
   unsigned row, column;  ///< Of the block's first element.
 
@@ -72,12 +72,12 @@ template <Variant V, int Part, DType D>
 class Elements {
   using R = typename Position<V>::R;
   using S = Stored<D>;
-  static constexpr bool turned = (V.turned >> Part & 1) != 0;
+  static constexpr bool transposed = (V.transposed >> Part & 1) != 0;
   static constexpr bool narrow = sizeof(S) < 4;
 
   THALWEG_INLINE static auto fetch(const Position<V>& at, const Operand& operand) {
-    if constexpr (turned) {
-      return at.turn.template fetch<S>(operand);
+    if constexpr (transposed) {
+      return at.transpose.template fetch<S>(operand);
     } else {
       return at.run.template read<S>(operand);
     }
@@ -88,8 +88,8 @@ class Elements {
 
   /// Call it once all of the thread's loads are in flight.
   THALWEG_INLINE void arrange(const Position<V>& at) {
-    if constexpr (turned) {
-      old_ = at.turn.template arrange<S>(fetched_);
+    if constexpr (transposed) {
+      old_ = at.transpose.template arrange<S>(fetched_);
     } else {
       old_ = fetched_;
     }
@@ -125,8 +125,8 @@ class Elements {
     } else {
       raw = R::pack(new_);
     }
-    if constexpr (turned) {
-      at.turn.template write<S>(operand, raw);
+    if constexpr (transposed) {
+      at.transpose.template write<S>(operand, raw);
     } else {
       at.run.template write<S>(operand, raw);
     }
@@ -198,13 +198,13 @@ class Weights<V, false> {
 
 /// State number I of the rule.
 template <Variant V, int I, Format F = Variant(V).states[I]>
-class State {
+class StateCodec {
   using R = typename Position<V>::R;
   using Codec = std::conditional_t<F == Format::signed8, formats::SignedBlocks, formats::PositiveBlocks>;
   static constexpr bool blocked = traits_of(F).blocked;
 
  public:
-  THALWEG_INLINE State(const Position<V>& at, const core::Job& job)
+  THALWEG_INLINE StateCodec(const Position<V>& at, const core::Job& job)
       : elements_(at, job.state[I]),
         scale_(blocked && at.run.has_packet(0) ? in_global_memory(job.scales[I])[at.block] : 0) {}
   THALWEG_INLINE void arrange(const Position<V>& at) { elements_.arrange(at); }
@@ -297,9 +297,9 @@ class Factor {
 };
 
 template <Variant V, int I>
-class State<V, I, Format::none> {
+class StateCodec<V, I, Format::none> {
  public:
-  THALWEG_INLINE State(const Position<V>& /*at*/, const core::Job& /*job*/) {}
+  THALWEG_INLINE StateCodec(const Position<V>& /*at*/, const core::Job& /*job*/) {}
   THALWEG_INLINE void arrange(const Position<V>& /*at*/) {}
   [[nodiscard]] THALWEG_INLINE Two<V> get(int /*j*/) const { return {}; }
   THALWEG_INLINE void set(int /*j*/, Two<V> /*values*/, Halves /*noise*/) {}
@@ -309,6 +309,6 @@ class State<V, I, Format::none> {
 
 /// The first or second state, which may be a factor.
 template <Variant V, int I>
-using StateOrFactor = std::conditional_t<V.by_row, Factor<V, I>, State<V, I>>;
+using StateOrFactor = std::conditional_t<V.by_row, Factor<V, I>, StateCodec<V, I>>;
 
 }  // namespace thalweg::cuda

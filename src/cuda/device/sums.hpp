@@ -135,9 +135,9 @@ THALWEG_INLINE Doubles load(const WideRun& run, const Operand operand) {
 }
 
 template <DType D>
-THALWEG_INLINE Stored<D> narrowed(double value, double nudge) {
+THALWEG_INLINE Stored<D> narrowed(double value, double noise) {
   if constexpr (is_16_bit_float(D)) {
-    return formats::nearest<HalfOf<D>>(value, nudge);
+    return formats::nearest<HalfOf<D>>(value, noise);
   } else {
     return static_cast<Stored<D>>(value);
   }
@@ -158,7 +158,7 @@ THALWEG_INLINE void combine(const CombineArguments& arguments) {
       run.write<Stored<D>>(
           out, WideRun::pack(WideRun::each([&](int i) {
             return narrowed<D>(
-                sums[i], arguments.nudges.present ? arguments.nudges.at(run.first + WideRun::place(i)) : 0);
+                sums[i], arguments.dither.present ? arguments.dither.at(run.first + WideRun::place(i)) : 0);
           })));
     });
   });

@@ -1,0 +1,1 @@
+"""What averages and planes do to a user's model: swapping weights, tensors' roles, and wrappers."""

@@ -1,0 +1,160 @@
+"""The base of rules that treat each weight as matrices. It batches them, and brings shards together."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from thalweg._engine import shards
+from thalweg._engine.state import Group
+from thalweg._engine.step import Step
+from thalweg._engine.tensors import is_sharded, local
+from thalweg.optim._base import Optimizer
+from thalweg.optim._fall_back import stock_step
+from thalweg.optim._rule import Rule, blaming
+from thalweg.optim._tensor_rule import TensorRule, cut, gradient_of
+
+_BATCH = {"cpu": 1 << 20, "cuda": 1 << 24}
+"""Elements. On the CPU a batch should stay in the cache, and on a GPU fill it."""
+_ADAMW = {
+    "betas": (0.9, 0.95),
+    "decoupled_weight_decay": True,
+    "amsgrad": False,
+    "bias_correction": True,
+    "eps_inside_root": False,
+}
+
+
+@dataclasses.dataclass(eq=False)
+class MatrixRule(TensorRule):
+    """A subclass declares its state, and defines the next four methods. None of them writes to its state."""
+
+    decays: ClassVar[bool] = True
+    needs_whole_batches: ClassVar[bool] = True
+
+    def dtype(self, group: Group, param: Tensor) -> torch.dtype:
+        """That of the matrices that `transform` gets."""
+        raise NotImplementedError
+
+    def accumulate(self, group: Group, grad: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """Element by element, on local shards: assign the new state, and return what is to be transformed."""
+        raise NotImplementedError
+
+    def transform(self, group: Group, matrices: Tensor) -> Tensor:
+        """Turn a stack of whole matrices, which may be overwritten, into their updates."""
+        raise NotImplementedError
+
+    def scale(self, group: Group, outputs: int, inputs: int) -> float:
+        """A factor on those updates."""
+        raise NotImplementedError
+
+    def batches(self, group: Group) -> Iterator[list[Tensor]]:
+        alike: dict[Any, list[Tensor]] = {}
+        for param in group["params"]:
+            place = (param.device_mesh, param.placements) if is_sharded(param) else None
+            alike.setdefault((param.shape, param.dtype, param.device, place), []).append(param)
+        for (shape, _, device, place), params in alike.items():
+            on_each_rank = max(_BATCH["cuda" if device.type == "cuda" else "cpu"], shape.numel())
+            yield from cut(params, on_each_rank * (1 if place is None else place[0].size()))
+
+    def apply(self, step: Step, group: Group, params: list[Tensor]) -> None:
+        """State is stored last, so that a step that runs out of memory here can be finished later."""
+        first = params[0]
+        rows, columns = matrix_shape(group, first.shape)
+        stack = torch.empty(
+            (len(params), *local(first).shape), dtype=self.dtype(group, first), device=first.device
+        )
+        states = []
+        for param, out in zip(params, stack, strict=True):
+            states.append(
+                {name: local(one) for name, one in self.dequantized(step, param, step.state[param]).items()}
+            )
+            out.copy_(self.accumulate(group, gradient_of(step, group, param, copy=False), states[-1]))
+
+        def whole(tensors: Tensor) -> Tensor:
+            return self.transform(group, tensors.reshape(-1, rows, columns)).view(tensors.shape)
+
+        scale = 1.0
+        if first.numel():
+            stack = _on_one_rank_each(stack, first, whole) if _cuts_matrices(group, first) else whole(stack)
+            scale = self.scale(group, *((columns, rows) if group["transposed"] else (rows, columns)))
+        step.is_torn = True
+        for param, state in zip(params, states, strict=True):
+            for name, value in state.items():
+                self.store(step, param, step.state[param], value, name)
+        step.apply(params, list(stack), scale)
+        step.is_torn = False
+
+
+class _AdamWGroup(Rule):
+    def differences(self, group: Group) -> list[str]:
+        return ["use_muon=False"]
+
+    def fall_back(self, step: Step, group: Group, params: list[Tensor]) -> Callable[[], None]:
+        return stock_step(step, self.stock, self.defaults | group, params, [], self.as_stock)
+
+
+class MatrixOptimizer(Optimizer):
+    """Its `_rule` is a `MatrixRule`, and groups with `use_muon=False` have AdamW."""
+
+    _fixed_options: ClassVar[dict[str, Any]] = {"differentiable": False}
+    _adamw = _AdamWGroup("Adam", torch.optim.AdamW, _ADAMW)
+
+    def _rule_of(self, group: Group) -> Rule:
+        return self._rule if group["use_muon"] else self._adamw
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        try:
+            for param in group["params"] if group["use_muon"] else ():
+                with blaming(self.param_groups, param):
+                    matrix_shape(group, param.shape)
+        except ValueError:
+            self.param_groups.pop()
+            raise
+        if not group["use_muon"]:  # As a default, it would make schedulers cycle the wrong option.
+            group.setdefault("betas", self._adamw.defaults["betas"])
+
+
+def matrix_shape(group: Group, shape: torch.Size) -> tuple[int, int]:
+    """That of each matrix in a tensor."""
+    if len(shape) < 2:
+        raise ValueError(
+            f"Muon is for matrices, and its shape is {tuple(shape)}: put it in a group with "
+            "use_muon=False, as thalweg.optim.muon_groups(model) does"
+        )
+    if len(shape) == 3 and group["stacked"] is None:
+        raise ValueError(
+            f"its shape, {tuple(shape)}, could be a 1-D filter or a stack of matrices: give its group "
+            "stacked=False or stacked=True, as thalweg.optim.muon_groups(model) does"
+        )
+    return (shape[-2], shape[-1]) if group["stacked"] else (shape[0], shape[1:].numel())
+
+
+def _cuts_matrices(group: Group, param: Tensor) -> bool:
+    dims = shards.sharded_dims(param) if is_sharded(param) else ()
+    return any(not group["stacked"] or dim >= param.ndim - 2 for dim in dims)
+
+
+def _on_one_rank_each(stack: Tensor, param: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function to a stack of whole tensors, given a stack of shards that are cut as `param` is."""
+    from torch.distributed.tensor import Shard
+
+    def moved_up(placement: Any) -> Any:
+        if not hasattr(placement, "dim"):
+            return placement
+        more = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+        return type(placement)(placement.dim % param.ndim + 1, **more)
+
+    mesh, shape = param.device_mesh, (len(stack), *param.shape)
+    as_param, by_tensor = [moved_up(placement) for placement in param.placements], [Shard(0)] * mesh.ndim
+
+    def exchange(part: Tensor, before: list[Any], after: list[Any]) -> Tensor:
+        result = shards.from_local(part, mesh, before, shape).redistribute(mesh, after)
+        return shards.shard_of(result, result)
+
+    own = exchange(stack, as_param, by_tensor)
+    return exchange(function(own) if len(own) else own, by_tensor, as_param)
