@@ -194,7 +194,10 @@ bool Reader::add_parameter(OpenGroup& group, nb::handle update, Parameter& param
     return list_in(found_.fallen_back);
   }
   if (update.is_valid()) {
-    parameter.grad = blaming(parameter, [&] { return viewer.view(update, "update"); });
+    parameter.grad = blaming(parameter, [&] {
+      return viewer.view(has_lazy_sign(update, false) ? update.attr("resolve_neg")() : nb::borrow(update),
+                         "update");
+    });
   } else if (const Served served = view_gradient(param, grad, sharded, parameter); served != Served::yes) {
     return list_in(served == Served::no ? found_.fallen_back : found_.without_gradient);
   }

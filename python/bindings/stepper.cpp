@@ -25,7 +25,8 @@ class Stepper {
         throw std::invalid_argument("the optimizer's parameters have changed in the middle of a step");
       }
       if (found.is_ready()) {
-        engine_.prepare(reader_.groups, reader_.parameters);
+        groups_ = reader_.groups;
+        engine_.prepare(groups_, reader_.parameters);
       }
     });
     return settled(std::move(found));
@@ -40,14 +41,14 @@ class Stepper {
   void step(nb::handle given) {
     const Control control = read_control(given);
     const Execution execution = torch_execution();
-    run([&] { engine_.step(reader_.groups, control, execution); });
+    run([&] { engine_.step(groups_, control, execution); });
   }
 
   void begin(nb::handle given) {
     const Control control = read_control(given);
     const Execution execution = torch_execution();
     begun_with_.assign(listed().begin(), listed().end());
-    run([&] { engine_.begin(reader_.groups, control, execution); });
+    run([&] { engine_.begin(groups_, control, execution); });
   }
 
   void apply(std::optional<double> update_scale) {
@@ -62,7 +63,7 @@ class Stepper {
   }
 
   void end() {
-    run([&] { engine_.end(reader_.groups); });
+    run([&] { engine_.end(groups_); });
   }
 
   void abandon() { engine_.abandon(); }
@@ -175,6 +176,7 @@ class Stepper {
 
   Engine engine_;
   Reader reader_;
+  std::vector<Group> groups_;  ///< Those of the last `prepare`.
   std::vector<nb::object> begun_with_;
   Viewer control_viewer_;
   std::vector<Sampling> samplings_;

@@ -30,7 +30,22 @@ current_backward_pass = torch._C._current_graph_task_id
 
 def version_of(tensor: Tensor) -> int:
     """How often it has been written. A tensor from inference mode keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that shares its memory until either is written. That would copy all of a view's storage."""
+    try:
+        return (
+            torch._lazy_clone(tensor)
+            if tensor.untyped_storage().nbytes() == tensor.nbytes
+            else tensor.clone()
+        )
+    except RuntimeError:  # The memory is not PyTorch's own.
+        return tensor.clone()
 
 
 def not_compiled(function: Function) -> Function:

@@ -1,5 +1,6 @@
 """One step of the engine: for an optimizer with its averages, or for an average alone."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -20,6 +21,8 @@ from thalweg._engine.norm import GlobalNorm, NormGroup
 from thalweg._engine.scalars import Scalars
 from thalweg._engine.state import Group, ParamState
 from thalweg._engine.tensors import is_sharded, realign
+
+_FAULTS = _core.ParameterError, _core.StalledError
 
 
 class Rule(Protocol):
@@ -134,24 +137,36 @@ class Step:
         for param in (param for group in self.groups for param in group["params"]):
             if is_sharded(param) and param.requires_grad:
                 self.stepper.norm.part_of(param)
-        self._call(lambda: self._begin(self._prepare(with_gradients=False), late_norm=True))
+        try:
+            self._begin(self._prepare(with_gradients=False), late_norm=True)
+        except _FAULTS as error:
+            raise self._named(error) from None
+        finally:
+            self._core.release()
 
     def apply(self, params: list[Tensor], updates: list[Tensor] | None = None, scale: float = 1) -> None:
         """Step these parameters now, by their gradients or by `scale` times tensor code's updates."""
-
-        def take() -> _core.Found:
+        try:
             found = self._prepare(params, updates)
             torch.autograd.graph.increment_version(found.written)
             self._core.apply(None if updates is None else scale)
-            return found
-
-        self._run_tensor_code(self._call(take).waiting)
-        for param in params if self.gradients and updates is None else ():
-            self.gradients.pop(id(param), None)
+        except _FAULTS as error:
+            raise self._named(error) from None
+        finally:
+            self._core.release()
+        if updates is None:
+            self._run_tensor_code(found.waiting)
+            for param in params if self.gradients else ():
+                self.gradients.pop(id(param), None)
 
     def end(self) -> None:
         """Step all the other parameters that have gradients, and complete the averages."""
-        self._call(self._end)
+        try:
+            self._end()
+        except _FAULTS as error:
+            raise self._named(error) from None
+        finally:
+            self._core.release()
 
     def abandon(self) -> None:
         """Leave the other parameters as they are. The averages do not count this step."""
@@ -161,13 +176,15 @@ class Step:
     @functools.cached_property
     def batches(self) -> dict[int, tuple[int, list[Tensor]]]:
         """For each parameter of tensor code, by id: its group's number and its whole batch."""
-        found = {}
+        found: dict[int, tuple[int, list[Tensor]]] = {}
         for number, (group, rule) in enumerate(zip(self.groups, self.rules, strict=True)):
             for params in rule.batches(group):
-                for param in params:
-                    if id(param) in found:
-                        raise ValueError(f"{self.describe(param)}: it is listed twice")
-                    found[id(param)] = number, params
+                before = len(found)
+                found.update(dict.fromkeys(map(id, params), (number, params)))
+                if len(found) != before + len(params):
+                    listed = collections.Counter(id(param) for one in self.groups for param in one["params"])
+                    twice = next(param for param in params if listed[id(param)] > 1)
+                    raise ValueError(f"{self.describe(twice)}: it is listed twice")
         return found
 
     @functools.cached_property
@@ -176,15 +193,10 @@ class Step:
         params = (param for group in self.groups for param in group["params"])
         return {id(param): place for place, param in enumerate(params)}
 
-    def _call(self, work: Callable[[], Any]) -> Any:
-        try:
-            return work()
-        except (_core.ParameterError, _core.StalledError) as error:
-            message, param = error.args
-            kind = ValueError if isinstance(error, ValueError) else RuntimeError
-            raise kind(message if param is None else f"{self.describe(param)}: {message}") from None
-        finally:
-            self._core.release()
+    def _named(self, error: Exception) -> Exception:
+        message, param = error.args
+        kind = ValueError if isinstance(error, ValueError) else RuntimeError
+        return kind(message if param is None else f"{self.describe(param)}: {message}")
 
     def _end(self) -> None:
         found = self._prepare()
@@ -194,7 +206,8 @@ class Step:
                 self._begin(found, late_norm=False)
             stepped = set(map(id, self.stepped()))
             self._run_tensor_code([pair for pair in found.waiting if id(pair[1]) not in stepped])
-            found = self._prepare()
+            if found.written or self.averages:  # That code may have moved the tensors that are left.
+                found = self._prepare()
         torch.autograd.graph.increment_version(found.written)
         if self.has_begun:
             self._core.end()
@@ -298,7 +311,9 @@ class Step:
             )
         chosen: dict[int, tuple[int, list[Tensor]]] = {}
         for number, param in waiting:
-            chosen.setdefault(id(self.batches[id(param)][1]), (number, []))[1].append(param)
+            if (key := id(self.batches[id(param)][1])) not in chosen:
+                chosen[key] = number, []
+            chosen[key][1].append(param)
         for number, params in chosen.values():
             with torch.no_grad(), torch.autocast(params[0].device.type, enabled=False):
                 self.rules[number].apply(self, self.groups[number], params)

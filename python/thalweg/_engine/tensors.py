@@ -5,9 +5,11 @@ from torch import Tensor
 
 from thalweg import _compat, _core
 
+_PLAIN = Tensor, torch.nn.Parameter
+
 
 def is_sharded(tensor: Tensor) -> bool:
-    return type(tensor) is not Tensor and _core.kind_of(type(tensor)) is _core.Kind.sharded
+    return type(tensor) not in _PLAIN and _core.kind_of(type(tensor)) is _core.Kind.sharded
 
 
 def local(tensor: Tensor) -> Tensor:

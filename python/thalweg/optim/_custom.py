@@ -15,16 +15,17 @@ from thalweg._core import Format
 from thalweg._engine import shards
 from thalweg._engine.state import Group, ParamState
 from thalweg._engine.step import Step
-from thalweg._engine.tensors import is_sharded, local, working_dtype
+from thalweg._engine.tensors import is_sharded, working_dtype
 from thalweg.optim._base import Optimizer
 from thalweg.optim._options import DEFAULTS
-from thalweg.optim._rule import Rule
-from thalweg.optim._tensor_rule import TensorRule, cut, gradient_of
+from thalweg.optim._rule import Rule, blaming
+from thalweg.optim._tensor_rule import TensorRule, cut, gradients_of
 
 _FORMATS = {"signed": Format.signed8, "positive": Format.positive8}
 _MOST_EIGHT_BIT = 7  # Each needs a stream of rounding noise.
-_BATCH = {"cpu": 1 << 18, "cuda": 1 << 21}
-"""Elements of directions that are committed together. On the CPU they should still be in the cache."""
+_KIND = operator.attrgetter("device", "dtype", "__class__")
+_RUN_ELEMENTS, _RUN_TENSORS = 1 << 21, 64
+"""The most that are committed together. On the CPU, their directions should still be in the cache."""
 
 
 class Custom(Optimizer):
@@ -123,61 +124,99 @@ class _UsersRule(TensorRule):
         return []
 
     def batches(self, group: Group) -> Iterator[list[Tensor]]:
-        for device, params in itertools.groupby(group["params"], operator.attrgetter("device")):
-            yield from cut(list(params), _BATCH["cuda" if device.type == "cuda" else "cpu"])
+        return (list(alike) for _, alike in itertools.groupby(group["params"], _KIND))
 
     def apply(self, step: Step, group: Group, params: list[Tensor]) -> None:
-        states = [step.state[param] for param in params]
-        counts = torch.stack([state["step"] for state in states]).add_(1).unbind()
-        directions, versions = [], []
-        step.is_torn = True
-        try:
-            for param, state, count in zip(params, states, counts, strict=True):
-                directions.append(self._direction(step, group, param, state, count))
-                versions.append(version_of(directions[-1]))
-        except ValueError as error:
-            raise ValueError(f"{step.describe(param)}: {error}") from error
-        finally:
-            if list(map(version_of, directions)) != versions:
-                raise ValueError(
-                    "update() wrote to a direction that it had returned; it must not reuse that tensor"
-                )
-            step.apply(params[: len(directions)], directions)
-        step.is_torn = False
+        counts = iter(torch.stack([step.state[param]["step"] for param in params]).add_(1).unbind())
+        for run in cut(params, _RUN_ELEMENTS, _RUN_TENSORS):
+            step.is_torn = True
+            self._apply_run(step, group, run, counts)
+            step.is_torn = False
 
-    def _direction(self, step: Step, group: Group, param: Tensor, live: ParamState, count: Tensor) -> Tensor:
-        """Run the user's `update`, and store the state that it leaves."""
-        weight, grad, sharded = param.detach(), gradient_of(step, group, param, copy=True), is_sharded(param)
-        if param.itemsize == 2:
-            weight = shards.placed_like(
-                param, step.stepper.kernels.master_weights(param, live.get("remainder")), param.shape
+    def _apply_run(self, step: Step, group: Group, params: list[Tensor], counts: Iterator[Tensor]) -> None:
+        """Each stage is a loop of its own: between calls of `update`, its lines would run with cold caches."""
+        weights, grads = params, list(gradients_of(step, group, params, copy=True))
+        olds = lives = [step.state[param] for param in params]
+        if params[0].itemsize == 2:
+            read = step.stepper.kernels.master_weights
+            weights = _like(
+                params, [read(p, live.get("remainder")) for p, live in zip(params, lives, strict=True)]
             )
-        old, version = self.dequantized(step, param, live), version_of(weight)
-        state = {**old, "step": count}
-        direction = self.owner.update(
-            weight, shards.placed_like(param, grad, param.shape) if sharded else grad, state, group
-        )
+        if weights is not params or group["state_bits"] == 8 or step.skip is not None:
+            olds = [
+                self.dequantized(step, p, live) | {"step": live["step"]}
+                for p, live in zip(params, lives, strict=True)
+            ]
+        states = [{**old, "step": next(counts)} for old in olds]
+        versions = list(map(version_of, weights))
+        results = []
+        try:
+            for direction in map(
+                self.owner.update, weights, _like(params, grads), states, itertools.repeat(group)
+            ):
+                results.append((direction, version_of(direction) if isinstance(direction, Tensor) else 0))
+        finally:  # Those that `update` has finished are stepped, even if it fails on the next.
+            directions = []
+            for param, weight, version, old, state, result in zip(
+                params, weights, versions, olds, states, results, strict=False
+            ):
+                state["step"], direction = old["step"], result[0]
+                if mistake := _mistake(weight, version, *result):
+                    raise ValueError(f"{step.describe(param)}: {mistake}")
+                if (
+                    olds is not lives
+                    or len(state) != len(old)
+                    or any(map(operator.is_not, state.values(), old.values()))
+                ):
+                    with blaming(step.groups, param):
+                        direction = self._store_all(step, param, old, state, direction)
+                directions.append(direction)
+            if is_sharded(params[0]):
+                directions = list(map(shards.shard_of, directions, params))
+            step.apply(params[: len(directions)], directions)
 
-        if version_of(weight) != version:
-            raise ValueError("update() wrote to the weight; it must return the direction instead")
-        if not (_is_like(direction, weight) and direction.is_floating_point()):
-            raise ValueError(f"update() must return a floating-point tensor of shape {tuple(param.shape)}")
-        if len(state) != len(old) + 1 or not old.keys() <= state.keys():
-            raise ValueError(f"update() left the state {sorted(state)}, but init_state() made {sorted(old)}")
-        direction = (shards.shard_of(direction, param) if sharded else direction).resolve_neg()
-        if changed := [name for name in old if state[name] is not live.get(name)]:
-            for name in (name for name in changed if not _is_like(state[name], old[name])):
-                raise ValueError(
-                    f"update() must leave '{name}' a tensor of shape {tuple(old[name].shape)}, placed as it "
-                    "was"
-                )
-            # What update() has returned or assigned may be the old value of a state that is now overwritten.
-            overwritten = {_memory(live[name]) for name in changed if name in live}
-            results = [direction, *(shards.shard_of(state[name], old[name]) for name in changed)]
-            direction, *values = [one.clone() if _memory(one) in overwritten else one for one in results]
-            for name, value in zip(changed, values, strict=True):
-                self.store(step, param, live, value, name)
+    def _store_all(
+        self, step: Step, param: Tensor, old: ParamState, new: ParamState, direction: Tensor
+    ) -> Tensor:
+        """Store what `update` has assigned or was given a copy of. Return the direction, safe from that."""
+        live = step.state[param]
+        if new.keys() != old.keys():
+            raise ValueError(f"update() left the state {sorted(new)}, but init_state() made {sorted(old)}")
+        changed = [name for name in old if name != "step" and new[name] is not live.get(name)]
+        for name in (name for name in changed if not _is_like(new[name], old[name])):
+            raise ValueError(
+                f"update() must leave '{name}' a tensor of shape {tuple(old[name].shape)}, placed as it was"
+            )
+        # Any of these may be the old value of a state that is about to be overwritten.
+        results = [direction, *(shards.shard_of(new[name], old[name]) for name in changed)]
+        overwritten = {_memory(live[name]) for name in changed if name in live}
+        direction, *values = [
+            one.clone() if overwritten and _memory(one) in overwritten else one for one in results
+        ]
+        for name, value in zip(changed, values, strict=True):
+            self.store(step, param, live, value, name)
         return direction
+
+
+def _mistake(weight: Tensor, weights_version: int, direction: Any, version: int) -> str | None:
+    """The versions are those from before `update` and from just after it."""
+    if version_of(weight) != weights_version:
+        return "update() wrote to the weight; it must return the direction instead"
+    if not (_is_like(direction, weight) and direction.is_floating_point()):
+        return f"update() must return a floating-point tensor of shape {tuple(weight.shape)}"
+    if version_of(direction) != version:
+        return "update() wrote to this direction again; it must not reuse that tensor"
+    return None
+
+
+def _like(params: list[Tensor], own: list[Tensor]) -> list[Tensor]:
+    """Local shards as DTensors, if these parameters are."""
+    pairs = zip(params, own, strict=True)
+    return (
+        [shards.placed_like(param, one, param.shape) for param, one in pairs]
+        if is_sharded(params[0])
+        else own
+    )
 
 
 def _is_like(value: object, other: Tensor) -> bool:
@@ -185,4 +224,4 @@ def _is_like(value: object, other: Tensor) -> bool:
 
 
 def _memory(tensor: Tensor) -> int:
-    return local(tensor).untyped_storage().data_ptr()
+    return shards.shard_of(tensor, tensor).untyped_storage().data_ptr()

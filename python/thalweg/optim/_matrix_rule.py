@@ -14,7 +14,7 @@ from thalweg._engine.tensors import is_sharded, local
 from thalweg.optim._base import Optimizer
 from thalweg.optim._fall_back import stock_step
 from thalweg.optim._rule import Rule, blaming
-from thalweg.optim._tensor_rule import TensorRule, cut, gradient_of
+from thalweg.optim._tensor_rule import TensorRule, cut, gradients_of
 
 _BATCH = {"cpu": 1 << 20, "cuda": 1 << 24}
 """Elements. On the CPU a batch should stay in the cache, and on a GPU fill it."""
@@ -67,11 +67,13 @@ class MatrixRule(TensorRule):
             (len(params), *local(first).shape), dtype=self.dtype(group, first), device=first.device
         )
         states = []
-        for param, out in zip(params, stack, strict=True):
+        for param, grad, out in zip(
+            params, gradients_of(step, group, params, copy=False), stack, strict=True
+        ):
             states.append(
                 {name: local(one) for name, one in self.dequantized(step, param, step.state[param]).items()}
             )
-            out.copy_(self.accumulate(group, gradient_of(step, group, param, copy=False), states[-1]))
+            out.copy_(self.accumulate(group, grad, states[-1]))
 
         def whole(tensors: Tensor) -> Tensor:
             return self.transform(group, tensors.reshape(-1, rows, columns)).view(tensors.shape)

@@ -1,13 +1,14 @@
 """Rules in tensor code. They get plain numbers, and give updates for the engine to commit."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from thalweg._compat import is_under_fsdp1
+from thalweg._compat import copy_on_write, is_under_fsdp1
 from thalweg._core import Format
 from thalweg._engine import shards, state
 from thalweg._engine.state import Group, ParamState
@@ -42,8 +43,7 @@ class TensorRule(Rule):
         """The declared states. Where the host cannot know if the step is skipped, they are copies."""
         plain = {}
         for key, value in live.items():
-            if key.endswith("_codes"):
-                name = key.removesuffix("_codes")
+            if (name := key.removesuffix("_codes")) != key:
                 shard = torch.empty(local(value).shape, dtype=working_dtype(param.dtype), device=param.device)
                 step.stepper.kernels.core.decode(self.eight_bit[name], value, live[f"{name}_scales"], shard)
                 plain[name] = shards.placed_like(param, shard, param.shape)
@@ -71,25 +71,29 @@ class TensorRule(Rule):
         )
 
 
-def gradient_of(step: Step, group: Group, param: Tensor, *, copy: bool) -> Tensor:
-    """The local shard in the working dtype: unscaled, clipped, and negated for `maximize`."""
-    given, factor = step.gradients.get(id(param), param.grad), step.grad_factor
-    assert given is not None
-    grad = local(given).to(
-        working_dtype(param.dtype), copy=copy or factor is not None or bool(group["maximize"])
-    )
-    if factor is not None:
-        grad.mul_(factor.to(grad.device))
-    return grad.neg_() if group["maximize"] else grad
+def gradients_of(step: Step, group: Group, params: list[Tensor], *, copy: bool) -> Iterator[Tensor]:
+    """Each local shard of a batch in the working dtype: unscaled, clipped, and negated for `maximize`."""
+    dtype, factor, negates = working_dtype(params[0].dtype), step.grad_factor, bool(group["maximize"])
+    must_copy = factor is not None or negates or (copy and params[0].is_cuda)
+    is_indirect = step.gradients or is_sharded(params[0])
+    for param in params:
+        grad: Any = local(step.gradients.get(id(param), param.grad)) if is_indirect else param.grad  # type: ignore[arg-type]
+        if must_copy or grad.dtype is not dtype:
+            grad = grad.to(dtype, copy=True)
+        elif copy:
+            grad = copy_on_write(grad)
+        if factor is not None:
+            grad.mul_(factor.to(grad.device))
+        yield grad.neg_() if negates else grad
 
 
-def cut(params: list[Tensor], most: int) -> Iterator[list[Tensor]]:
+def cut(params: list[Tensor], most: int, most_tensors: float = math.inf) -> Iterator[list[Tensor]]:
     """Runs of at most this many elements, or of one parameter."""
     run: list[Tensor] = []
     size = 0
     for param in params:
         size += param.numel()
-        if run and size > most:
+        if run and (size > most or len(run) >= most_tensors):
             yield run
             run, size = [], param.numel()
         run.append(param)
