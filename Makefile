@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Packages are installed with no bytecode, so without a cache each process would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python/bindings -type f)
 CPP_FILES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.hpp')

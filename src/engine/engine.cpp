@@ -88,8 +88,8 @@ void Engine::Impl::start(std::span<const Group> groups, const Control& given, co
   }
   reserve_scratch();
   if (has_norm) {
-    norm_parts = control.norm_parts.empty() ? std::span(home->backend->room(core::Backend::Room::norm, 1), 1)
-                                            : control.norm_parts;
+    double* const own = home->backend->room(core::Backend::Room::norm, 1);  // A later step may need it.
+    norm_parts = control.norm_parts.empty() ? std::span(own, 1) : control.norm_parts;
   }
   if (control.late_norm && in_pieces) {
     for (double& part : norm_parts) {

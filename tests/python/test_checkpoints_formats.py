@@ -24,7 +24,8 @@ from typer.testing import CliRunner
 
 import thalweg
 from forms import assert_identical
-from thalweg.checkpoints import CheckpointError, _pickle_tree, average_checkpoints, open_checkpoint
+from thalweg.checkpoints.formats import pickle_tree
+from thalweg.checkpoints import CheckpointError, average_checkpoints, open_checkpoint
 from thalweg.cli import app
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -238,8 +239,8 @@ plain_data = st.recursive(
 
 @given(plain_data, st.integers(2, 5))
 def test_a_pickle_survives_as_a_tree(value, protocol):
-    tree, found = _pickle_tree.load_tree(pickle.dumps(value, protocol))
-    assert pickle.loads(_pickle_tree.dump_tree(tree, found)[0]) == value
+    tree, found = pickle_tree.load_tree(pickle.dumps(value, protocol))
+    assert pickle.loads(pickle_tree.dump_tree(tree, found)[0]) == value
 
 
 def walk(save, steps=1000, every=50):

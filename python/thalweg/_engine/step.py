@@ -109,21 +109,20 @@ class Step:
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
+    grad_factor: Tensor | None = None
+    """Once it has begun, for tensor code: what unscales and clips the gradients, if anything does."""
+    skip: Tensor | None = None
+    """Likewise, whether the step is skipped. On the CPU it is None unless so."""
+    is_torn: bool = False
+    """Tensor code has changed state that has no weights to match yet."""
 
     def __post_init__(self) -> None:
-        self._core = self.stepper.core
+        self._core, self.shards = self.stepper.core, self.stepper.shards
         self._core.abandon()
-        self.fallen_back: set[int] = set()
-        """The ids of the parameters that PyTorch has stepped."""
-        self.shards = self.stepper.shards
         self.gradients: dict[int, Tensor] = {}
         """By a parameter's id, a plain tensor to use in place of its gradient."""
-        self.grad_factor: Tensor | None = None
-        """For tensor code: what unscales and clips the gradients, if anything does."""
-        self.skip: Tensor | None = None
-        """Likewise, whether the step is skipped. On the CPU it is None unless so."""
-        self.is_torn = False
-        """Tensor code has changed state that has no weights to match yet."""
+        self.fallen_back: set[int] = set()
+        """The ids of the parameters that PyTorch has stepped."""
 
     @property
     def has_begun(self) -> bool:

@@ -134,7 +134,7 @@ class _UsersRule(TensorRule):
             step.is_torn = False
 
     def _apply_run(self, step: Step, group: Group, params: list[Tensor], counts: Iterator[Tensor]) -> None:
-        """Each stage is a loop of its own: between calls of `update`, its lines would run with cold caches."""
+        """Each stage is a loop of its own: between calls of `update`, it would run with cold caches."""
         weights, grads = params, list(gradients_of(step, group, params, copy=True))
         olds = lives = [step.state[param] for param in params]
         if params[0].itemsize == 2:

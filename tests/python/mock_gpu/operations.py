@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mock_gpu.device import GPU, admit, current, holder_of, is_pinned, on_gpu, placed, poison, tensors_in
+from thalweg import _compat
 
 _ANSWERS = {"device": GPU, "is_cuda": True, "is_cpu": False, "get_device": 0}
 _MOVES = ("to", "cuda", "cpu", "type_as")
@@ -173,7 +174,20 @@ def _run_backward(*args, **kwargs):
         return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
 
+def _without_memory(kind, like, make=_compat.without_memory):
+    """PyTorch makes such a tensor out of the modes' sight."""
+    with torch._C.DisableTorchFunction():
+        tensor = make(kind, like)
+    holder_of(tensor).place = "gpu" if on_gpu(like) else "cpu"
+    return tensor
+
+
 @contextlib.contextmanager
 def modes():
-    with mock.patch("torch.autograd._engine_run_backward", _run_backward), _Functions(), _Operators():
+    with (
+        mock.patch("torch.autograd._engine_run_backward", _run_backward),
+        mock.patch.object(_compat, "without_memory", _without_memory),
+        _Functions(),
+        _Operators(),
+    ):
         yield
