@@ -27,7 +27,7 @@ class AdEMAMix(thalweg.optim.Custom):
         beta1, beta2, beta3 = group["betas"]
         fast = state["fast"].lerp_(grad, 1 - beta1) / (1 - beta1 ** state["step"])
         squares = state["squares"].lerp_(grad * grad, 1 - beta2) / (1 - beta2 ** state["step"])
-        direction = fast.add_(state["slow"].lerp_(grad, 1 - beta3), alpha=group["alpha"])
+        direction: Tensor = fast.add_(state["slow"].lerp_(grad, 1 - beta3), alpha=group["alpha"])
         return direction.div_(squares.sqrt_().add_(group["eps"])).add_(weight, alpha=group["weight_decay"])
 
 

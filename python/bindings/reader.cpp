@@ -393,7 +393,8 @@ void Reader::add_accumulator(std::size_t average, std::size_t index, Parameter& 
       (found->view.size == 0 || tensor.attr("is_pinned")().is(Py_True))) {
     found->view.device = weight.device;  // Kernels reach pinned memory at the same address.
   }
-  if (found && found->view.dtype == working_dtype(weight.dtype) && found->view.device == weight.device) {
+  if (found && found->view.dtype == working_dtype(weight.dtype) && found->view.device == weight.device &&
+      std::ranges::equal(found->view.shape, weight.shape)) {
     own[average] = found->view;
   } else {
     found_.unfit_averages.append(nb::make_tuple(average, index));

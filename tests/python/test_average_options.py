@@ -58,7 +58,7 @@ def test_the_power_profile_weighs_steps_by_a_power_of_time(every, device):
 
 
 @pytest.mark.parametrize("distributed", [False, True])
-@pytest.mark.parametrize(("version", "expected"), [(1, 6), (2, 10)])
+@pytest.mark.parametrize(("version", "expected"), [(1, 6), (2, 10), (3, 10)])
 def test_a_stored_ema_goes_on_as_it_was(version, expected, distributed, tmp_path):
     """Each has two samples and stands at 4, with a decay of 0.75, beside a frozen parameter."""
     model = model_of([0.0], [7.0])
@@ -182,8 +182,81 @@ def test_frozen_parameters_that_are_moved_by_hand_are_averaged():
     assert swa.state_dict()["weights"] == {"0": 0, "1": 3}
     assert value_of(of_teacher) == 3
     model[2].add_(1)
-    with pytest.warns(UserWarning, match="frozen parameter '2' has changed"):
+    with pytest.raises(RuntimeError, match=r"frozen parameter '2' has changed.*params="):
         swa.update()
+    assert swa.samples == 3
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_few_rows_of_a_frozen_parameter_cannot_change_unseen(through_data):
+    model = model_of([0.0], torch.ones(3000, 64))
+    model[1].requires_grad_(False)
+    swa = SWA(model)
+
+    def train():
+        for number in range(9):
+            if number == 4:
+                (model[1].data if through_data else model[1])[1001:1004] = 7
+            swa.update()
+        return swa.model_state_dict()
+
+    with pytest.raises(RuntimeError, match="frozen parameter '1' has changed"):
+        train()
+
+
+def test_merging_into_a_frozen_base_inside_applied_is_reported():
+    model = model_of([2.0], [5.0])
+    model[1].requires_grad_(False)
+    (swa := SWA(model)).update()
+    model[0].data += 1
+    with pytest.raises(RuntimeError, match="'1' was changed inside applied"), swa.applied():
+        model[1].data += model[0].data
+    assert (model[0], swa.is_applied) == (3, False)
+
+
+@either_optimizer
+def test_a_parameter_may_be_resized_until_the_first_sample(module):
+    model = model_of([0.0])
+    optimizer = module.SGD(model, lr=1)
+    swa = SWA(model, optimizer, start=1)
+    step(optimizer, 1.0)
+    model[0].data, model[0].grad = torch.zeros(3), None
+    step(optimizer, 1.0)
+    assert value_of(swa).tolist() == [-1] * 3
+    model[0].data, model[0].grad = torch.zeros(4), None
+    with pytest.raises(RuntimeError, match=r"shape has changed.*reset"):
+        step(optimizer, 1.0)
+    swa.reset()
+    for _ in range(2):
+        step(optimizer, 1.0)
+    assert (swa.samples, len(value_of(swa))) == (1, 4)
+
+
+@pytest.mark.parametrize("make", [EMA, SWA])
+def test_batch_norm_has_statistics_of_its_own_by_default(make):
+    model = network()
+    model.register_buffer("threshold", torch.zeros(()))
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    default, every = make(model, optimizer), make(model, optimizer, buffers=True)
+    for _ in range(4):
+        model.threshold += 1
+        train(model, optimizer)
+    assert_identical(default.model_state_dict(), every.model_state_dict() | {"threshold": torch.tensor(4.0)})
+    assert not torch.equal(default.model_state_dict()["1.running_mean"], model[1].running_mean)
+
+
+@pytest.mark.parametrize("buffers", [False, None, True])
+def test_a_saved_average_goes_on_with_the_buffers_that_it_had(buffers):
+    model = network()
+    model.register_buffer("threshold", torch.zeros(()))
+    first, second = SWA(model, buffers=buffers), SWA(model)
+    for average in (first, second):
+        average.update()
+    second.load_state_dict(through_a_file(first.state_dict()))
+    model(torch.randn(8, 4))
+    for average in (first, second):
+        average.update()
+    assert_identical(second.state_dict(), first.state_dict())
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, torch.compile], ids=["plain", "compiled"])
@@ -241,7 +314,7 @@ def test_an_average_goes_on_from_another_tools(tool):
 
 def test_another_tools_statistics_last_until_training_goes_on():
     model = network()
-    theirs, ours = AveragedModel(model), SWA(model)
+    theirs, ours = AveragedModel(model), SWA(model, buffers=False)
     theirs.update_parameters(model)
     torch.optim.swa_utils.update_bn([torch.randn(8, 4) + 3], theirs)
     ours.start_from(theirs)

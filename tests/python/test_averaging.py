@@ -51,6 +51,8 @@ def test_in_the_pass_by_hook_and_by_hand_agree_with_the_definition(dtype, decay,
     model = model_of(torch.randn(700), torch.randn(3, 5), torch.randn(4), device=device, dtype=dtype)
     ours, idle = optim.Adam(list(model)[:2], lr=0.1), torch.optim.SGD([model[2]])
     averages = [average(model, ours), average(model, idle), average(model)]
+    averages[0].ignore(idle)
+    averages[1].ignore(ours)
     history = []
     for number in range(1, 13):
         model[2].data += 1

@@ -24,8 +24,8 @@ from typer.testing import CliRunner
 
 import thalweg
 from forms import assert_identical
-from thalweg.checkpoints.formats import pickle_tree
 from thalweg.checkpoints import CheckpointError, average_checkpoints, open_checkpoint
+from thalweg.checkpoints.formats import pickle_tree
 from thalweg.cli import app
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -5,6 +5,7 @@ import copy
 import io
 import math
 import signal
+import time
 from typing import ClassVar
 
 import pytest
@@ -265,8 +266,9 @@ def test_ctrl_c_leaves_the_groups_count_with_the_states(make):
         for attempt in range(30):
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 1e-4 * (1 + attempt))
-                while True:
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
                     optimizer.step()
+                time.sleep(0.01)  # The signal may still be on its way, unless a finalizer has dropped it.
             saved = optimizer.state_dict()
             assert saved["param_groups"][0]["k"] == saved["state"][0]["step"]
     finally:

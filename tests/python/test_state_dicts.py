@@ -373,3 +373,19 @@ def test_format_1_is_migrated_once_when_it_bypasses_loading(group_says):
             step(optimizer, *file["grads"])
         results.append(snapshot(optimizer))
     assert_identical(*results)
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_master_weights_wait_for_a_cast_that_comes_after_loading(bits, dtype):
+    model, later = torch.nn.Linear(64, 64).bfloat16(), torch.nn.Linear(64, 64)
+    first, second = (optim.AdamW(one.parameters(), state_bits=bits) for one in (model, later))
+    step(first, 1.0, 1.0)
+    later.load_state_dict(model.state_dict())
+    second.load_state_dict(through_a_file(first.state_dict()))
+    later.to(dtype)
+    for optimizer in (first, second):
+        step(optimizer, 0.5, 0.5)
+    if dtype == torch.bfloat16:
+        assert_identical(snapshot(second), snapshot(first))
+    assert ("remainder" in second.state[later.weight]) == (dtype == torch.bfloat16)

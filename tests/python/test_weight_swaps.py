@@ -178,24 +178,29 @@ def test_an_interruption_at_any_moment_leaves_the_model_whole(job):
         ]
 
     def run_until_interrupted(delay):
+        """Python drops an interruption that lands in a finalizer, so the loop must end by itself."""
         signal.setitimer(signal.ITIMER_REAL, delay)
-        while True:
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
             run()
+        time.sleep(0.01)  # The signal may still be on its way.
 
     run()
     start = time.perf_counter()
     run()
     seconds, before, moments = time.perf_counter() - start, state(), random.Random(0)
-    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    handler, interruptions = signal.signal(signal.SIGALRM, signal.default_int_handler), 0
     try:
         for _ in range(100):
-            with pytest.raises(KeyboardInterrupt):
+            try:
                 run_until_interrupted(1e-5 + moments.random() * seconds)
+            except KeyboardInterrupt:
+                interruptions += 1
             assert_identical(state(), before)
             assert torch.is_grad_enabled()
-            assert signal.getsignal(signal.SIGALRM) is signal.default_int_handler
+            assert not average.is_applied
     finally:
         signal.signal(signal.SIGALRM, handler)
+    assert interruptions > 50
 
 
 def test_a_state_dict_from_inside_applied_stays_the_average(device):
@@ -212,113 +217,6 @@ def test_a_state_dict_from_inside_applied_stays_the_average(device):
     assert state["0.weight"] is state["1.weight"]
     for one in (model, twin):
         assert one.state_dict()["0.weight"].data_ptr() == one[0].weight.data_ptr()
-
-
-def train(model, optimizer, steps, then=lambda: None):
-    for _ in range(steps):
-        model.weight.grad = -torch.ones_like(model.weight)
-        optimizer.step()
-        then()
-
-
-def zero():
-    model = nn.Linear(1, 1, bias=False)
-    nn.init.zeros_(model.weight)
-    return model
-
-
-either = pytest.mark.parametrize("make", [optim.SGD, torch.optim.SGD], ids=["ours", "stock"])
-
-
-@either
-def test_update_after_a_step_that_was_sampled_adds_nothing(make):
-    model = zero()
-    optimizer = make(model.parameters(), lr=1)
-    average = SWA(model, optimizer)
-    average.update()
-    train(model, optimizer, 4, then=average.update)
-    assert (average.samples, average.state_dict()["weights"]["weight"].item()) == (5, 2)
-
-
-@either
-def test_an_average_of_a_copy_is_refused(make):
-    model = zero()
-    optimizer = make(model.parameters(), lr=1)
-    _average = EMA(copy.deepcopy(model), optimizer)
-    with pytest.raises(ValueError, match="shares no parameter"):
-        train(model, optimizer, 1)
-
-
-class Wrapper(torch.optim.Optimizer):
-    def __init__(self, inner):
-        super().__init__(inner.param_groups, {})
-        self.inner = inner
-
-    def step(self):
-        self.inner.step()
-
-
-@either
-@pytest.mark.parametrize(
-    "successor", [optim.SGD, torch.optim.SGD, lambda p, lr: Wrapper(optim.SGD(p, lr=lr))]
-)
-def test_an_average_follows_the_optimizer_that_replaces_its_own(make, successor):
-    model, other = zero(), zero()
-    first = make(model.parameters(), lr=1)
-    average = SWA(model, first)
-    train(model, first, 2)
-    train(model, Wrapper(first), 1)
-    train(other, make(other.parameters(), lr=1), 2)
-    train(model, successor(list(model.parameters()), lr=1), 2)
-    assert (average.samples, average.state_dict()["weights"]["weight"].item()) == (5, 3)
-    average.detach()
-    train(model, first, 1)
-    assert average.samples == 5
-
-
-@either
-def test_an_optimizer_beside_the_followed_one_adds_no_samples(make):
-    model = nn.Linear(1, 1)
-    main, other = make(model.parameters(), lr=1), make([model.bias], lr=1)
-    average = SWA(model, main)
-    train(model, main, 10, then=other.step)
-    assert average.samples == 10
-    with pytest.raises(ZeroDivisionError):
-        main.step(lambda: 1 / 0)
-    halves = make([model.weight, torch.zeros(1)], lr=1), make([model.bias], lr=1)
-    train(model, halves[0], 10, then=halves[1].step)
-    assert average.samples == 19
-
-
-@either
-def test_an_average_follows_opacus(make):
-    opacus = pytest.importorskip("opacus")
-    model = opacus.GradSampleModule(zero())
-    optimizer = opacus.optimizers.DPOptimizer(
-        make(model.parameters(), lr=1), noise_multiplier=0, max_grad_norm=9, expected_batch_size=1
-    )
-    average = SWA(model, optimizer)
-    for _ in range(3):
-        optimizer.zero_grad()
-        (-model(ONE.clone().requires_grad_())).sum().backward()
-        optimizer.step()
-    assert average.state_dict()["weights"]["_module.weight"].item() == pytest.approx(2)
-
-
-@pytest.mark.parametrize("declared", [False, True])
-def test_packed_codes_are_left_alone(declared):
-    model = zero()
-    codes = torch.arange(-(2**15), 2**15, dtype=torch.int16)
-    model.base = nn.Parameter(codes.clone().view(torch.bfloat16), requires_grad=False)
-    if declared:
-        model.base.quant_state = object()
-    optimizer = optim.SGD([model.weight], lr=1)
-    average = EMA(model, optimizer, 0.5, params=model.parameters())
-    train(model, optimizer, 3)
-    with average.applied():
-        assert torch.equal(model.base.view(torch.int16), codes)
-    assert torch.equal(model.base.view(torch.int16), codes)
-    assert ("base" in average.state_dict()["weights"]) != declared
 
 
 # What each tensor is.

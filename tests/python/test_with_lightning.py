@@ -96,18 +96,53 @@ def test_a_run_resumes_exactly(way, file):
     assert_identical(outcome(run(resume=file)), outcome(run()))
 
 
-def test_a_second_fit_goes_on_from_the_live_weights_unless_others_were_loaded():
+def test_a_second_fit_starts_a_new_average_from_what_the_module_holds():
     fit(module := Module(), averaging := Averaging(), max_epochs=1)
-    fit(live := Module(), max_epochs=1)
-    fit(module, averaging, max_epochs=1)
-    fit(live, max_epochs=1)
-    assert averaging.average.samples == 12
-    assert_identical(averaging.state_dict()["live"]["layers.0.weight"], live.layers[0].weight.detach())
-    module.layers[2].reset_parameters()
     fit(live := copy.deepcopy(module), max_epochs=1)
     fit(module, averaging, max_epochs=1)
     assert averaging.average.samples == 6
     assert_identical(averaging.state_dict()["live"]["layers.2.weight"], live.layers[2].weight.detach())
+
+
+@pytest.mark.parametrize("successor", [optim.SGD, torch.optim.SGD])
+def test_an_optimizer_that_is_replaced_in_mid_run_clips_and_is_followed(successor):
+    class Falling(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            return 100 * self.weight
+
+        def configure_optimizers(self):
+            return optim.SGD(self.parameters(), lr=1)
+
+        def on_train_epoch_end(self):
+            self.trainer.optimizers = [successor(self.parameters(), lr=1)]
+
+    fit(Falling(), averaging := Averaging(), gradient_clip_val=0.1)
+    assert averaging.average.samples == 12
+    assert averaging.state_dict()["live"]["weight"] == pytest.approx(-1.2)
+
+
+def test_the_callback_serves_the_other_name_of_the_package():
+    other = pytest.importorskip("pytorch_lightning")
+
+    class Small(other.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(64, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return optim.SGD(self.parameters())
+
+    options = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "max_epochs": 1}
+    trainer = other.Trainer(callbacks=[averaging := Averaging()], gradient_clip_val=0.1, **options)
+    trainer.fit(Small(), BATCHES)
+    assert (averaging.average.samples, trainer.optimizers[0].defaults["max_grad_norm"]) == (6, 0.1)
 
 
 @pytest.mark.parametrize("buffers", [False, True])
@@ -184,18 +219,16 @@ def test_stepping_in_backward_matches_or_is_refused():
         fit(Module(way="in backward"), Averaging(), gradient_clip_val=1, accumulate_grad_batches=2)
 
 
-def test_an_error_in_validation_leaves_the_live_weights():
+def test_an_error_in_validation_leaves_the_average():
     class Failing(Module):
-        def on_train_batch_end(self, *_):
-            self.live = copy.deepcopy(self.state_dict())
-
         def validation_step(self, batch):
             if self.global_step:
+                self.validated = copy.deepcopy(self.state_dict())
                 raise KeyError
 
     with pytest.raises(KeyError):
         fit(module := Failing(), averaging := Averaging())
-    assert_identical(module.state_dict(), module.live)
+    assert_identical(module.state_dict(), module.validated)
     module.load_state_dict(Module().state_dict())
     lightning.Trainer(accelerator="cpu", logger=False, callbacks=[averaging]).validate(module, BATCHES)
     assert_identical(module.state_dict(), Module().state_dict())

@@ -1,6 +1,6 @@
 """`thalweg.integrations.transformers`, on real Trainers."""
 
-import copy
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -87,11 +87,11 @@ def test_the_average_is_evaluated_saved_and_resumed(adapter, is_ours):
         logged(trainer, "eval_loss")[0]
     )
     assert_identical(loaded("final", adapter).state_dict(), ema.model_state_dict())
-    assert_identical(loaded("run/checkpoint-6", adapter).state_dict(), straight[0])
+    assert_identical(straight[0], straight[2])
     average = loss_of(loaded("final", adapter))
     assert trainer.evaluate({"a": ROWS[:4]})["eval_a_loss"] == pytest.approx(average)
     assert trainer.predict(ROWS[:4]).metrics["test_loss"] == pytest.approx(average)
-    assert abs(average - loss_of(trainer.model)) > 1e-4
+    assert abs(average - loss_of(loaded("run/checkpoint-6", adapter))) > 1e-4
     shutil.rmtree("run/checkpoint-6")
     assert_identical(run(True)[2], straight)
 
@@ -132,6 +132,10 @@ def test_stepping_in_backward_matches_or_is_refused():
     assert norms == pytest.approx(expected_norms)
     with pytest.raises(RuntimeError, match=r"pass max_grad_norm=0; or with .*gradient_accumulation_steps=1"):
         run(True, gradient_accumulation_steps=2)
+    trainer = trainer_of(model := llama(), optimizer := optim.AdamW(model.parameters()), max_grad_norm=0)
+    thalweg.step_in_backward(model, optimizer)
+    with pytest.raises(RuntimeError, match=r"attach\(trainer\)"):
+        trainer.train()
 
 
 @pytest.mark.parametrize("schedule_free", [False, True])
@@ -147,26 +151,63 @@ def test_the_best_model_is_the_best_average(schedule_free):
     assert loss_of(loaded("final")) == pytest.approx(trainer.state.best_metric)
 
 
-def test_weights_that_are_loaded_after_training_are_not_covered_by_the_average():
-    attach(trainer := trainer_of(model := llama(), learning_rate=0.01), thalweg.EMA(model))
-    trainer.train()
+class Interrupts(transformers.TrainerCallback):
+    def on_step_end(self, args, state, *_, **__):
+        if state.global_step == 4:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_after_training_the_model_holds_the_average_and_a_save_saves_the_model(interrupted):
+    attach(trainer := trainer_of(model := llama(), learning_rate=0.01), ema := thalweg.EMA(model))
+    if interrupted:
+        trainer.add_callback(Interrupts)
+    with contextlib.suppress(KeyboardInterrupt):
+        trainer.train()
+    assert ema.samples == (4 if interrupted else 6)
+    assert_identical(model.state_dict(), ema.model_state_dict())
+    model.lm_head.weight.data[33] = 7
+    trainer.save_model("final")
+    assert_identical(loaded("final").state_dict(), model.state_dict())
     model.load_state_dict(llama().state_dict())
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="changed since training ended"):
-            assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_of(llama()))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_of(llama()))
 
 
-def test_schedule_free_saves_its_average():
-    trainer = trainer_of(
-        model := llama(), optimizer := optim.AdamWScheduleFree(model.parameters()), eval_strategy="no"
-    )
+def test_each_train_starts_a_new_average_but_for_one_that_was_given():
+    model = llama()
+    (ema := thalweg.SWA(model)).start_from(model.state_dict(), samples=10)
+    results = []
+    for _ in range(3):
+        model.load_state_dict(llama().state_dict())
+        attach(trainer := trainer_of(model, max_steps=2, learning_rate=0.01, eval_strategy="no"), ema)
+        trainer.train()
+        results.append((ema.samples, ema.model_state_dict()))
+    assert [samples for samples, _ in results] == [12, 2, 2]
+    assert_identical(*results[1:])
+
+
+def test_an_optimizer_that_a_callback_puts_in_clips_and_is_followed():
+    class Replaces(transformers.TrainerCallback):
+        def on_step_end(self, args, state, *_, **__):
+            if state.global_step == 2:
+                trainer.optimizer = optim.SGD(model.parameters())
+
+    attach(trainer := trainer_of(model := llama(), max_steps=4, max_grad_norm=0.3), ema := thalweg.EMA(model))
+    trainer.add_callback(Replaces)
+    trainer.train()
+    assert (ema.samples, trainer.optimizer.param_groups[0]["max_grad_norm"]) == (4, 0.3)
+
+
+def test_schedule_free_ends_with_its_average_and_takes_no_other():
+    trainer = trainer_of(model := llama(), optimizer := optim.AdamWScheduleFree(model.parameters()))
     attach(trainer)
     trainer.train()
-    live = copy.deepcopy(model.state_dict())
-    trainer.save_model("final")
-    assert_identical(model.state_dict(), live)
-    optimizer.eval()
-    assert_identical(loaded("final").state_dict(), model.state_dict())
+    assert not optimizer.param_groups[0]["train_mode"]
+    assert_identical(loaded("run/checkpoint-6/average/model").state_dict(), model.state_dict())
+    pytest.importorskip("schedulefree")
+    attach(trainer := trainer_of(model := llama(), optim="schedule_free_adamw"), thalweg.EMA(model))
+    with pytest.raises(ValueError, match="keeps an average of its own"):
+        trainer.train()
 
 
 def test_a_checkpoint_with_no_average_is_refused_unless_asked_for():

@@ -34,7 +34,7 @@ def _situation(optimizer):
     """A step is warm if it finds this as the last one left it. None is for steps with no such promise."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     grads = [param.grad for param in params if param.grad is not None]
-    averages = [average._sampling for average in optimizer._stepper.followers]
+    averages = [one._average._sampling for one in optimizer._stepper.followers]
     tensors = [*params, *grads, *(param for average in averages for param in average.params)]
     if not grads or {tensor.device for tensor in tensors} != {torch.device("cuda", 0)}:
         return None

@@ -32,6 +32,13 @@ class Accumulators:
 
     def fit(self, index: int) -> Tensor:
         """Return an accumulator, first making or converting it if its parameter has moved."""
+        if (old := self.accumulators[index]) is not None and old.shape != local(self.params[index]).shape:
+            if self.counts[1] > 0:
+                raise RuntimeError(
+                    f"a parameter's shape has changed from {tuple(old.shape)}, so the average has no "
+                    "samples of it. Call reset() or detach() on the average before such a change"
+                )
+            self.accumulators[index] = None
         if not self._fits(index):
             with torch.inference_mode(mode=False):
                 for number, new in self._made_with(index).items():

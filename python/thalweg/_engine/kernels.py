@@ -55,6 +55,7 @@ class Kernels:
     def fingerprint(self, tensor: Tensor) -> Tensor:
         """A sum over a whole local shard. Unlike its version, it shows a write through `.data`."""
         shard = local(tensor).detach()
+        shard = shard.clone() if shard.data_ptr() % shard.itemsize else shard
         sums = shard.new_zeros((1, 3), dtype=torch.float64)
         self.gram(shard.new_ones(()).expand_as(shard), [shard], sums)
         return sums.view(torch.int64)[0, 0]  # So that a NaN equals itself.

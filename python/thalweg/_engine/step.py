@@ -39,7 +39,7 @@ class Rule(Protocol):
 
 
 class Follower(Protocol):
-    def part_in_step(self) -> Accumulators | None:
+    def part_in_step(self, optimizer: torch.optim.Optimizer) -> Accumulators | None:
         """An average's part in the step that is about to be taken."""
 
 

@@ -23,6 +23,11 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     return dict(found.values())
 
 
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and the saved buffers, under the names that an average gives them."""
+    return {without_wrappers(name): param for name, param in model.named_parameters()} | saved_buffers(model)
+
+
 def sharded_modules(model: nn.Module) -> list[Any]:
     """The modules under FSDP, which hold gathered copies of their parameters until `reshard()`."""
     fsdp = sys.modules.get("torch.distributed.fsdp")  # Importing it is slow, and its users already have.
@@ -58,6 +63,17 @@ def assign(target: Tensor, source: Tensor) -> None:
     with _compat.inference_mode(local(target).is_inference()):
         copy_into(local(target).detach(), source.detach())
     mark_written(target)
+
+
+def write_in_training_mode(
+    model: nn.Module, pairs: Sequence[tuple[Tensor, Tensor]], own_modes: Sequence[bool]
+) -> None:
+    """Assign each pair, and set the modes. A layer that caches or folds weights then uses the new ones."""
+    modes = Modes(model)
+    modes.switch(training=True)
+    for target, source in pairs:
+        assign(target, source)
+    modes.set(own_modes)
 
 
 def acts_on_mode(module: nn.Module) -> bool:

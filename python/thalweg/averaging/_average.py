@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import secrets
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,20 +19,23 @@ from thalweg._engine import shards
 from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.step import Step, Stepper, stepper_of
 from thalweg._engine.tensors import is_capturing, local
-from thalweg._interrupts import Undo, undone_after
+from thalweg._interrupts import Undo, completely, undone_after
 from thalweg._model import modules
 from thalweg._model.batch_norm import report_to
 from thalweg._model.modules import saved_buffers
 from thalweg._model.roles import same_bits
 from thalweg._model.swap import WeightSwap, copy_in_state_dicts
+from thalweg._model.watch import Watch
 from thalweg._model.wrappers import real_optimizer, unwrapped
-from thalweg.averaging import _follow
-from thalweg.averaging._frozen import has_stood_still
+from thalweg.averaging._follow import Following
 from thalweg.averaging._sawtooth import SawtoothLR
 from thalweg.averaging._state import Foreign, SavedAverage, Statistics, counts_of, read_foreign
-from thalweg.averaging._tracked import Tracked
+from thalweg.averaging._tracked import Tracked, has_stood_still
 
 Device = torch.device | str | None
+
+_new_runs: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+"""Averages of one model that start before the same step are of one run."""
 
 
 class Average:
@@ -53,7 +58,7 @@ class Average:
         start: int,
         every: int,
         params: Iterable[Tensor] | None,
-        buffers: bool,
+        buffers: bool | None,
         device: Device,
         decay: float | None = None,
         warmup: bool = False,
@@ -66,7 +71,7 @@ class Average:
             raise ValueError(f"device is {device!r}; it must be 'cpu', or None to stay beside each parameter")
         _core.check_sampling(decay, operator.index(start), operator.index(every))
         self._wrapped, self._model = model, unwrapped(model)
-        self._optimizer = None if optimizer is None else real_optimizer(optimizer)
+        inner = [] if optimizer is None else [real_optimizer(optimizer)]
         self._schedule = at
         self._position = -1  # The schedule's, at the last step.
         self._sampling = Accumulators(decay, start, every, on_cpu=device is not None, warmup=warmup)
@@ -76,31 +81,39 @@ class Average:
         self._statistics_expire = False  # Another tool's last only until training goes on.
         self._stepper = Stepper()
         self._swap: WeightSwap | None = None
-        self._has_stepped = self._is_checked = False
-        self._start_following()
+        self._start_run()
+        self._start_following(inner, [])
 
     def _set_sigma_rel(self, sigma_rel: float | None) -> None:
         self._sampling.power = None if sigma_rel is None else _core.power_exponent(sigma_rel)
         self._sigma_rel = sigma_rel
 
-    def _start_following(self) -> None:
-        self._stop = _follow.follow(self, self._optimizer)
+    def _start_run(self) -> None:
+        self._run: int | None = _new_runs.setdefault(self._model, secrets.randbits(48))
 
-    def _follow(self, optimizer: torch.optim.Optimizer) -> None:
-        """For a trainer, which may make its optimizer only when training starts."""
-        self._stop()
-        self._optimizer, self._is_checked = real_optimizer(optimizer), False
-        self._start_following()
+    def _start_following(
+        self, followed: list[torch.optim.Optimizer], ignored: list[torch.optim.Optimizer]
+    ) -> None:
+        self._following = Following(self)
+        self._following.ignored.update(ignored)
+        for optimizer in followed:
+            self._following.add(optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stop": None}
+        return vars(self) | {"_following": (self._following.followed, list(self._following.ignored))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_following()
+        self._start_following(*state["_following"])
 
     @property
-    def _is_applied(self) -> bool:
+    def model(self) -> nn.Module:
+        """The model that is averaged, without DDP's or `torch.compile`'s wrapper."""
+        return self._model
+
+    @property
+    def is_applied(self) -> bool:
+        """Whether the model holds the average now, inside `applied()`."""
         return self._swap is not None
 
     @property
@@ -108,22 +121,48 @@ class Average:
         """How many samples the average holds. On a GPU, reading this waits for it."""
         return int(self._sampling.counts[1])
 
+    def follow(self, optimizer: torch.optim.Optimizer) -> None:
+        """Count this optimizer's steps too, as when it takes over from the first.
+
+        Where two optimizers step in each iteration, follow the one that steps last and `ignore` the other.
+        """
+        self._following.add(real_optimizer(optimizer))
+
+    def ignore(self, optimizer: torch.optim.Optimizer) -> None:
+        """Let this optimizer step the model, and take no sample when it does."""
+        self._following.remove(inner := real_optimizer(optimizer))
+        self._following.ignored.add(inner)
+
     def detach(self) -> None:
-        """Stop following the optimizer. The average stays as it is, and `update()` still adds to it."""
-        self._stop()
-        self._optimizer = None
-        self._start_following()
+        """Stop following any optimizer. The average stays as it is, and `update()` still adds to it."""
+        for optimizer in self._following.followed:
+            self._following.remove(optimizer)
+
+    def reset(self) -> None:
+        """Forget all samples and steps, to start a new average with the same options."""
+        self._check_not_applied("reset the average")
+        modules.assign(self._sampling.counts, counts_of(0, 0))
+        self._position, self._statistics, self._following.has_stepped = -1, Statistics(), False
+        self._tracked.restart()
+        self._start_run()
 
     def update(self) -> None:
         """With no optimizer, count a step and sample it if it is due.
 
-        With one, take an extra sample now, unless the step just taken was sampled already.
+        With one, take an extra sample now, as before training. Right after a step that was sampled it does
+        nothing, and after one that `start`, `every` or `at` left out it raises RuntimeError.
         """
-        follows_a_step, self._has_stepped = self._has_stepped, False
-        if self._optimizer is None:
+        follows_a_step, self._following.has_stepped = self._following.has_stepped, False
+        if not self._following.followed:
             self._sample(forced=False)
-        elif not (follows_a_step and self._last_step_was_sampled()):
+        elif not follows_a_step:
             self._sample(forced=True)
+        elif not self._last_step_was_sampled():
+            raise RuntimeError(
+                "this average follows an optimizer, and its start, every or at has left out the last step, "
+                "so update() would overrule those. Remove the call; or, to choose the samples yourself, "
+                "make the average with no optimizer"
+            )
 
     def _last_step_was_sampled(self) -> bool:
         sampling = self._sampling
@@ -144,7 +183,18 @@ class Average:
         """
         return undone_after(self._swap_in)
 
-    def _swap_in(self, undo: Undo, *, with_old_statistics: bool = False) -> None:
+    def copy_to_model(self) -> None:
+        """Put the average into the model for good, as when training has ended."""
+        pairs = self._values(with_old_statistics=True)
+        modules.reshard(self._model)
+        completely(
+            functools.partial(
+                modules.write_in_training_mode, self._model, pairs, modules.Modes(self._model).get()
+            )
+        )
+
+    def _values(self, *, with_old_statistics: bool) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor of the model that the average replaces, with its local shard's values."""
         self._check_not_applied("apply it again")
         sampling, samples = self._sampling, self.samples
         if samples == 0:
@@ -155,28 +205,41 @@ class Average:
             )
         pairs = [(param, sampling.fit(i)) for i, param in enumerate(self._tracked.averaged().values())]
         pairs = [(param, average) for param, average in pairs if not has_stood_still(param, average)]
-        params = [param for param, _ in pairs]
         if with_old_statistics or self._statistics.samples == samples:
             buffers = saved_buffers(self._model)
             pairs += [
                 (buffers[name], one) for name, one in self._statistics.buffers.items() if name in buffers
             ]
+        return pairs
+
+    def _swap_in(self, undo: Undo, *, exports: bool = False) -> None:
+        pairs, on_cpu = self._values(with_old_statistics=exports), self._sampling.on_cpu
+        params = [target for target, _ in pairs]
+        if not exports:
+            _guard_the_others(self._model, params, undo)
         undo.append(functools.partial(setattr, self, "_swap", None))
-        self._swap = WeightSwap(self._model, params, undo, via_cpu=sampling.on_cpu)
-        copy_in_state_dicts(self._model, params, undo, on_cpu=sampling.on_cpu)
+        self._swap = WeightSwap(self._model, params, undo, via_cpu=on_cpu)
+        copy_in_state_dicts(self._model, params, undo, on_cpu=on_cpu)
         report_to(self._keep_statistics, undo)
         self._swap.write(pairs)
 
-    def _displaced(self) -> dict[str, Tensor]:
-        """Inside `applied()`, copies of the model's own values where the average may have put its own."""
+    def live_weights(self) -> dict[str, Tensor]:
+        """By name, the model's own values of all that the average replaces, also inside `applied()`.
+
+        They are not copies. Do not write to them.
+        """
         own = {} if self._swap is None else self._swap.own_values()
-        tensors = self._tracked.tensors | saved_buffers(self._model)
-        return {
-            name: shards.placed_like(
-                tensors[name], own[id(tensors[name])].to(tensors[name].device), tensors[name].shape
-            )
+        tensors = self._tracked.refresh() | saved_buffers(self._model)
+        live = {
+            name: tensors[name]
             for name in (*self._tracked.names, *self._statistics.buffers)
-            if id(tensors.get(name)) in own
+            if name in tensors
+        }
+        return {
+            name: shards.placed_like(one, own[id(one)].to(one.device), one.shape)
+            if id(one) in own
+            else one.detach()
+            for name, one in live.items()
         }
 
     def _keep_statistics(self, written: Iterable[Tensor]) -> None:
@@ -196,7 +259,7 @@ class Average:
         """Export the averaged model: a copy of its state dict, which `model.load_state_dict` loads strictly.
 
         Batch norm has the statistics that `update_bn` last gave it inside `applied()`. If there are none, it
-        has the averaged ones with `buffers=True`, and otherwise the live model's.
+        has the averaged ones, or with `buffers=False` the live model's.
 
         Example:
             >>> model = torch.nn.Linear(4, 2)
@@ -204,7 +267,7 @@ class Average:
             >>> ema.update()
             >>> torch.save(ema.model_state_dict(), "ema.pt")
         """
-        if self._is_applied:
+        if self.is_applied:
             params, on_cpu = self._model.parameters(), self._sampling.on_cpu
             with undone_after(functools.partial(copy_in_state_dicts, self._model, params, on_cpu=on_cpu)):
                 return self._wrapped.state_dict()
@@ -214,7 +277,7 @@ class Average:
                 "thalweg.update_bn(loader, model) inside applied() again",
                 stacklevel=2,
             )
-        with undone_after(functools.partial(self._swap_in, with_old_statistics=True)):
+        with undone_after(functools.partial(self._swap_in, exports=True)):
             return self.model_state_dict()
 
     def start_from(self, weights: Foreign, samples: int | None = None) -> None:
@@ -262,7 +325,15 @@ class Average:
         sampling = self._sampling
         options = sampling.decay, sampling.warmup, self._sigma_rel, sampling.start, sampling.every
         frozen = tuple(self._tracked.frozen)
-        return SavedAverage(*options, self._position, sampling.counts, weights, frozen, self._statistics)
+        return SavedAverage(
+            *options,
+            self._position,
+            sampling.counts,
+            weights,
+            frozen,
+            self._statistics,
+            None if self._sigma_rel is None else self._run,
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in a saved average and its options. If they do not fit, raise ValueError and do nothing."""
@@ -275,7 +346,13 @@ class Average:
             sampling.decay is None and sampling.power is None
         ):
             raise ValueError(f"an {type(self).__name__} cannot load the state of the other kind of average")
-        state.check_fits(tracked, saved_buffers(self._model))
+        buffers, option = saved_buffers(self._model), tracked.buffers
+        try:
+            tracked.choose_buffers(buffers.keys() & state.weights.keys())
+            state.check_fits(tracked, buffers)
+        except ValueError:
+            tracked.set_buffers(option)
+            raise
         needless = {
             name
             for name, param in tracked.tensors.items()
@@ -290,11 +367,12 @@ class Average:
         sampling.decay, sampling.warmup = state.decay, state.warmup
         sampling.start, sampling.every, self._position = state.start, state.every, state.position
         self._set_sigma_rel(state.sigma_rel)
+        self._run = state.run
         buffers = {name: one.to("cpu", copy=True) for name, one in state.statistics.buffers.items()}
         self._statistics, self._statistics_expire = Statistics(state.statistics.samples, buffers), False
 
     def _check_not_applied(self, action: str) -> None:
-        if self._is_applied:
+        if self.is_applied:
             raise RuntimeError(f"cannot {action} while the model holds the average: leave applied() first")
 
     def _is_due(self) -> bool:
@@ -317,31 +395,41 @@ class Average:
         self._tracked.for_step()
         if self._statistics_expire:
             self._statistics, self._statistics_expire = Statistics(), False
-        if self._optimizer is not None and not forced:
-            if not self._is_checked:
-                _follow.check_shared(self._tracked.tensors.values(), self._optimizer)
-            self._has_stepped = self._is_checked = True
+        _new_runs.pop(self._model, None)
         self._sampling.forced = forced
         self._sampling.due = forced or self._is_due()
         return self._sampling
 
-    def _before_any_step(self) -> None:
-        self._tracked.wake()
-
-    def part_in_step(self) -> Accumulators | None:
-        """This average's part in the step that a Thalweg optimizer is about to take."""
-        assert self._optimizer is not None
-        if _follow.may_be_dummy_step(self._optimizer) and not _follow.has_gradient(self._optimizer):
-            return None
-        return self._plan(forced=False)
-
     @not_compiled
-    def _sample(self, *, forced: bool, skipped: Tensor | None = None, by: Any = None) -> None:
+    def _sample(
+        self, *, forced: bool, skipped: Tensor | None = None, by: torch.optim.Optimizer | None = None
+    ) -> None:
         # Our optimizers' state has the part of each 16-bit weight that the weight itself cannot hold.
-        optimizer = self._optimizer if by is None else by
-        state = optimizer.state if optimizer is not None and stepper_of(optimizer) else {}
+        states = [one.state for one in (self._following.followed if by is None else [by]) if stepper_of(one)]
+        state = (
+            states[0] if len(states) == 1 else {key: value for one in states for key, value in one.items()}
+        )
         with self._stepper.lock:
             Step(self._stepper, self._describe, state, [self._plan(forced=forced)], found_inf=skipped).end()
 
     def _describe(self, param: Tensor) -> str:
         return next(f"parameter '{name}'" for name, other in self._tracked.tensors.items() if other is param)
+
+
+def _guard_the_others(model: nn.Module, swapped: list[Tensor], undo: Undo) -> None:
+    """A frozen base is too large to copy, so a write to it can only be reported."""
+    ids, watch = set(map(id, swapped)), Watch()
+    others = {name: param for name, param in model.named_parameters() if id(param) not in ids}
+    watch.changed(others)
+    changed: list[str] = []
+
+    def check() -> None:
+        changed.extend(watch.changed(others))
+        if changed:
+            raise RuntimeError(
+                f"'{changed[0]}' was changed inside applied(), as by merging an adapter, and is not "
+                "restored, since it is not averaged. Reload it. To merge an average, call copy_to_model() "
+                "first"
+            )
+
+    undo.append(check)

@@ -24,7 +24,8 @@ class EMA(Average):
         warmup: Sample n uses min(decay, n / (n + 9)), so that the first weights are soon forgotten.
         sigma_rel: Use the power-function EMA of Karras et al. 2024 in place of `decay` and `warmup`. Its
             length is this share of the run so far, and can be changed afterwards from saved snapshots.
-        buffers: Also average floating-point buffers, such as batch norm's statistics, as timm does.
+        buffers: By default batch norm's running statistics are averaged too. True averages all floating-point
+            buffers, as timm does, and False none.
         start: Take no sample in this many steps. Skipped steps are not counted.
         every: Then take one in every so many steps.
         params: Average just these parameters, frozen or not.
@@ -48,7 +49,7 @@ class EMA(Average):
         *,
         warmup: bool = True,
         sigma_rel: float | None = None,
-        buffers: bool = False,
+        buffers: bool | None = None,
         start: int = 0,
         every: int = 1,
         params: Iterable[Tensor] | None = None,
@@ -91,7 +92,8 @@ class SWA(Average):
         start: Take no sample in this many steps. Skipped steps are not counted.
         every: Then take one in every so many steps.
         at: In place of `every`, sample at the low points of this `SawtoothLR`.
-        buffers: Also average floating-point buffers. For batch norm, `update_bn` is more exact.
+        buffers: By default batch norm's running statistics are averaged too, though `update_bn` is more
+            exact. True averages all floating-point buffers, and False none.
         params: Average just these parameters, frozen or not.
         device: "cpu" keeps the average of a GPU model in pinned memory.
 
@@ -114,7 +116,7 @@ class SWA(Average):
         start: int = 0,
         every: int = 1,
         at: SawtoothLR | None = None,
-        buffers: bool = False,
+        buffers: bool | None = None,
         params: Iterable[Tensor] | None = None,
         device: Device = None,
     ) -> None:

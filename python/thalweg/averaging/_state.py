@@ -1,7 +1,7 @@
 """An average's state dict, and what other tools keep in place of one.
 
-A distributed checkpoint must have every key that the live dict has. So version 2 adds no key that is always
-there, and its new values share `schedule_position` with the old one.
+A distributed checkpoint must have every key that the live dict has. So later versions add no key that is
+always there, and their new values share `schedule_position` with the old one.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from thalweg._engine import shards
 from thalweg.averaging._tracked import Tracked
 from thalweg.checkpoints import plain_names
 
-FORMAT = 2
+FORMAT = 3
 
 Foreign = nn.Module | Mapping[str, Any] | Sequence[Tensor]
 
@@ -43,6 +43,8 @@ class SavedAverage:
     frozen: tuple[str, ...] | None
     """The parameters that are their own averages. Version 1 does not say."""
     statistics: Statistics
+    run: int | None
+    """With `sigma_rel`, what tells its snapshots from another run's. Versions 1 and 2 do not say."""
 
     def to_dict(self) -> dict[str, Any]:
         saved = {
@@ -50,7 +52,7 @@ class SavedAverage:
             "decay": self.decay,
             "start": self.start,
             "every": self.every,
-            "schedule_position": (self.position, self.warmup, self.frozen),
+            "schedule_position": (self.position, self.warmup, self.frozen, self.run),
             "counts": self.counts,
             "weights": self.weights,
         }
@@ -63,9 +65,9 @@ class SavedAverage:
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "SavedAverage":
         version = saved.get("thalweg_format")
-        if version not in (1, FORMAT):
+        if version not in range(1, FORMAT + 1):
             raise ValueError(
-                f"this is not the state of an average in format 1 or {FORMAT}: its 'thalweg_format' is "
+                f"this is not the state of an average in format 1 to {FORMAT}: its 'thalweg_format' is "
                 f"{version!r}. For another tool's averaged weights, call start_from()"
             )
         if missing := {"decay", "start", "every", "schedule_position", "counts", "weights"} - saved.keys():
@@ -79,10 +81,11 @@ class SavedAverage:
                 f"the saved counts are {counts}; they must be the steps seen and the samples taken"
             )
         schedule = saved["schedule_position"]
-        position, warmup, frozen = (schedule, False, None) if version == 1 else schedule
+        padded: tuple[Any, ...] = (schedule, False, None, None) if version == 1 else (*schedule, None)
+        position, warmup, frozen, run = padded[:4]
         options = saved["decay"], bool(warmup), sigma_rel, saved["start"], saved["every"]
         statistics = Statistics(**saved.get("statistics", {}))
-        return cls(*options, position, counts, dict(saved["weights"]), frozen, statistics)
+        return cls(*options, position, counts, dict(saved["weights"]), frozen, statistics, run)
 
     def check_fits(self, tracked: Tracked, buffers: Mapping[str, Tensor]) -> None:
         tensors = tracked.refresh()

@@ -1,7 +1,6 @@
 """Keeps an average's accumulators matched to a model's tensors, which may be replaced at any time."""
 
 import operator
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -15,8 +14,8 @@ from thalweg._model import modules
 from thalweg._model.modules import saved_buffers
 from thalweg._model.roles import Role, roles_of
 from thalweg._model.swap import folded_into
+from thalweg._model.watch import Watch
 from thalweg._model.wrappers import without_wrappers
-from thalweg.averaging._frozen import Frozen
 
 
 def _is_opaque(tensor: Tensor) -> bool:
@@ -31,17 +30,24 @@ class Tracked:
     """
 
     def __init__(
-        self, model: nn.Module, chosen: Iterable[Tensor] | None, sampling: Accumulators, *, buffers: bool
+        self,
+        model: nn.Module,
+        chosen: Iterable[Tensor] | None,
+        sampling: Accumulators,
+        *,
+        buffers: bool | None,
     ) -> None:
         self._model = model
         self._sampling = sampling
-        self._takes_buffers = buffers
+        self.buffers = self._buffers_given = buffers
+        """None takes only the running statistics of normalization layers."""
         self.takes_all = chosen is None
         self._holders: list[dict[str, Any]] = []
         self._held: list[object] = []
         self._steps = 0
         self.names: list[str] = []
-        self.frozen: dict[str, Frozen] = {}
+        self.frozen: dict[str, Tensor] = {}
+        self._watch = Watch()
         self.tensors: dict[str, Tensor] = {}
         """Both those in `names` and the `frozen`, in the model's order."""
         self.left_alone: set[str] = set()
@@ -56,9 +62,10 @@ class Tracked:
         if not any(map(_is_param, found.values())):
             raise ValueError("there is no floating-point parameter to average")
         self.tensors = found
-        self.frozen = {name: Frozen(one) for name, one in found.items() if self._may_sleep(one)}
+        self.frozen = {name: one for name, one in found.items() if self._may_sleep(one)}
         self._arrange({})
         self._note_structure()
+        self._watch.changed({name: one for name, one in self.frozen.items() if not one.requires_grad})
 
     def refresh(self) -> dict[str, Tensor]:
         """Return the tensors as they are now. Comparing the modules' dicts is cheaper than naming them."""
@@ -77,33 +84,49 @@ class Tracked:
 
     def for_step(self) -> None:
         self.refresh()
-        self.wake(closely=self._steps < 2)
+        # A write through `.data` before the first sample does no harm, and one just after it is found early.
+        self.wake(
+            closely=self._steps == 0 or self._steps - self._sampling.start - self._sampling.every in (-1, 0)
+        )
         if self._steps == 0:
             self._wake_if_all_are_frozen()
         self._steps += 1
 
     def wake(self, *, closely: bool = False) -> None:
         """Give an accumulator to each parameter that is no longer frozen. Call it before that is stepped."""
-        trained = [name for name, one in self.frozen.items() if not self._is_still_frozen(one.param)]
-        if trained:
+        if trained := [name for name, one in self.frozen.items() if not self._is_still_frozen(one)]:
             self._wake(trained)
-        watched = ((name, one) for name, one in self.frozen.items() if id(one.param) not in self._foldable)
-        if moved := [name for name, one in watched if one.has_moved(closely=closely)]:
+        watched = {name: one for name, one in self.frozen.items() if id(one) not in self._foldable}
+        if self.takes_all and (moved := self._watch.changed(watched, closely=closely)):
             self._wake(moved)
             if self._has_samples():
-                warnings.warn(
-                    f"the frozen parameter '{moved[0]}' has changed, so its average starts only now. "
-                    "To average such parameters from the start, pass params=model.parameters()",
-                    stacklevel=2,
+                raise RuntimeError(
+                    f"the frozen parameter '{moved[0]}' has changed, and the average did not keep its "
+                    "earlier values. If you go on, its average starts now. To average it from the start, "
+                    "pass params=model.parameters(); to leave it out, pass only the trained parameters"
                 )
 
     def keep_only(self, names: Collection[str]) -> None:
         """For loading. The model's own weights may be loaded later, so that does not count as a change."""
         kept = self._accumulators()
-        self.frozen = {
-            name: Frozen(one, from_now=False) for name, one in self.tensors.items() if name not in names
-        }
+        self.frozen = {name: one for name, one in self.tensors.items() if name not in names}
         self._arrange(kept)
+        self.restart()
+
+    def choose_buffers(self, names: Collection[str]) -> None:
+        """A saved average goes on with the buffers that it had, unless `buffers=` has said otherwise."""
+        if self._buffers_given is None:
+            self.set_buffers(False if not names else None if all(map(is_running_statistic, names)) else True)
+
+    def set_buffers(self, option: bool | None) -> None:
+        if option is not self.buffers:
+            self.buffers = option
+            self._match(self._find(), may_add=True)
+            self._note_structure()
+
+    def restart(self) -> None:
+        """What has changed so far does not count."""
+        self._watch.keep_only(())
         self._steps = 0
 
     def _is_still_frozen(self, param: Tensor) -> bool:
@@ -146,7 +169,7 @@ class Tracked:
         kinds = (
             _compat.own_parameters,
             _compat.own_children,
-            *([_compat.own_buffers] if self._takes_buffers else []),
+            *([_compat.own_buffers] if self.buffers is not False else []),
         )
         self._holders = [kind(module) for module in self._model.modules() for kind in kinds]
         self._held = self._contents()
@@ -156,7 +179,8 @@ class Tracked:
     def _find(self) -> dict[str, Tensor]:
         modules.reshard(self._model)
         named = {without_wrappers(name): param for name, param in self._model.named_parameters()}
-        buffers = saved_buffers(self._model) if self._takes_buffers else {}
+        buffers = saved_buffers(self._model) if self.buffers is not False else {}
+        buffers = {name: one for name, one in buffers.items() if self.buffers or is_running_statistic(name)}
         roles = roles_of(named | buffers, named)
         self.left_alone = {
             name for name, param in named.items() if roles[name] is not Role.weight or _is_opaque(param)
@@ -167,7 +191,7 @@ class Tracked:
             if roles[name] is Role.statistic and (name in self.tensors or _can_be_averaged(buffer))
         }
 
-    def _match(self, found: dict[str, Tensor]) -> None:
+    def _match(self, found: dict[str, Tensor], *, may_add: bool = False) -> None:
         """A tensor is the same one if it is the same object, as after pruning, or has the same name."""
         by_object = {id(tensor): name for name, tensor in self.tensors.items()}
         kept = self._accumulators()
@@ -180,18 +204,31 @@ class Tracked:
             is_known = old in self.tensors and tensor.shape == self.tensors[old].shape
             if is_known and old in kept:
                 accumulators[name] = kept[old]
-            elif is_known and self.frozen[old].param is tensor:
-                frozen[name] = self.frozen[old]
             elif is_known or (self._may_sleep(tensor) and not tensor.requires_grad):
-                frozen[name] = Frozen(tensor)
-            elif self._has_samples():
+                frozen[name] = tensor
+            elif self._has_samples() and not may_add:
                 raise RuntimeError(
                     f"the model's {'parameter' if _is_param(tensor) else 'buffer'} '{name}' is new or has a "
                     "new shape, so the average has no samples of it. Call detach() on the average before "
                     "such a change, and make a new one"
                 )
+        self._watch.keep_only({name for name, one in frozen.items() if self.frozen.get(name) is one})
         self.tensors, self.frozen = tensors, frozen
         self._arrange(accumulators)
+
+
+def is_running_statistic(name: str) -> bool:
+    return name.rpartition(".")[2] in ("running_mean", "running_var")
+
+
+def has_stood_still(param: Tensor, average: Tensor) -> bool:
+    """If so it is left alone. Its bits may be packed codes, and a NaN among those would not survive."""
+    if param.requires_grad:
+        return False
+    weight = local(param).detach()
+    return not weight.is_meta and bool(
+        ((local(average).to(weight.device, weight.dtype) == weight) | weight.isnan()).all()
+    )
 
 
 def _is_param(tensor: Tensor) -> bool:

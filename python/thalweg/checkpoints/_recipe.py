@@ -99,6 +99,7 @@ def make_recipe(
 def _post_hoc(given: tuple[Path, ...], sigma_rel: float, key: str | None) -> Recipe:
     _core.power_exponent(sigma_rel)
     found: dict[tuple[float, float], tuple[Path, Checkpoint]] = {}
+    stated: dict[str, tuple[Path, object]] = {}
     repeats = []
     for path in given:
         checkpoint = open_checkpoint(path, key)
@@ -109,7 +110,13 @@ def _post_hoc(given: tuple[Path, ...], sigma_rel: float, key: str | None) -> Rec
             )
         if checkpoint.snapshot[0] == 0:
             continue  # It is from before the first sample.
-        first, original = found.setdefault(checkpoint.snapshot, (path, checkpoint))
+        for what, value in {"run": checkpoint.snapshot.run, "start": checkpoint.snapshot.start}.items():
+            if value is not None and (other := stated.setdefault(what, (path, value)))[1] != value:
+                raise CheckpointError(
+                    f"{path}: its {what} is {value!r}, and that of {other[0]} is {other[1]!r}. Snapshots "
+                    "must be of one run, from averages that were made together with the same start"
+                )
+        first, original = found.setdefault(checkpoint.snapshot[:2], (path, checkpoint))
         if original is not checkpoint:
             if not same_weights([original], [checkpoint]):
                 raise CheckpointError(

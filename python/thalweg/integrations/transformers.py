@@ -1,22 +1,24 @@
 """Weight averaging and fused gradient clipping under Hugging Face's `Trainer` and its subclasses."""
 
 import contextlib
+import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
+from torch import Tensor, nn
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from thalweg._compat import is_under_fsdp1
+from thalweg._compat import TRAINER_METHODS, WITHOUT_PUSH, is_under_fsdp1
 from thalweg._engine.tensors import is_sharded, working_dtype
-from thalweg._model.modules import saved_buffers
+from thalweg._model.modules import named_tensors
 from thalweg.averaging import Average
-from thalweg.integrations._model import AsLeft, evaluating
+from thalweg.integrations._run import Run
 from thalweg.integrations._step import check_in_backward, clip_in_step, ours
 from thalweg.optim import AdamWScheduleFree
 
@@ -25,22 +27,13 @@ __all__ = ["attach"]
 # One level up, the Trainer would resume an adapter's folder as a second adapter.
 _MODEL = "average/model"
 
-# A callback can neither wrap an evaluation nor see where a run resumes from, so these are overridden.
-_PRIVATE = (
-    "_clip_grad_norm",
-    "_get_grad_norm",
-    "_get_output_dir",
-    "_load_best_model",
-    "_load_optimizer_and_scheduler",
-    "_save_checkpoint",
-)
-
 
 def attach(trainer: transformers.Trainer, *averages: Average, start_on_resume: bool = False) -> None:
     """Make a `Trainer` evaluate, save and resume a weight average, and clip inside Thalweg's step.
 
-    `evaluate`, `predict`, `save_model` and `push_to_hub` then use the average. Each checkpoint keeps the live
-    weights as before, and gains the average's state in `average/` and the averaged model in `average/model/`.
+    During training, `evaluate`, `predict`, `save_model` and `push_to_hub` use the average. Each checkpoint
+    keeps the live weights, and gains the average's state in `average/` and the averaged model in
+    `average/model/`. Once `train()` has ended, however it ends, the model holds the average.
 
     With a Thalweg optimizer, `TrainingArguments.max_grad_norm` is applied inside the fused step, and the
     logged `grad_norm` comes from there. With `AdamWScheduleFree`, the optimizer's own average is used.
@@ -61,9 +54,9 @@ def attach(trainer: transformers.Trainer, *averages: Average, start_on_resume: b
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer is a {type(trainer).__name__}; it must be a transformers.Trainer")
-    if isinstance(trainer, _Attached):
+    if any(isinstance(callback, _Attachment) for callback in trainer.callback_handler.callbacks):
         raise ValueError("this trainer is attached already; give all of its averages in one call")
-    if lacking := [name for name in _PRIVATE if not hasattr(trainer, name)]:
+    if lacking := [name for name in TRAINER_METHODS.values() if not hasattr(trainer, name)]:
         raise RuntimeError(
             f"the Trainer of transformers {transformers.__version__} has no {lacking[0]}; "
             "Thalweg is tested with 5.27"
@@ -77,100 +70,144 @@ def attach(trainer: transformers.Trainer, *averages: Average, start_on_resume: b
             )
         if trainer.model_init is not None:
             raise ValueError("with model_init each run has a new model, which the average would not follow")
-    attached: Any = trainer
-    attached.__class__ = type(type(trainer).__name__, (_Attached, type(trainer)), {})
-    attached._thalweg = _Run(trainer, averages, start_on_resume)
-    trainer.add_callback(attached._thalweg)
+    trainer.add_callback(_Attachment(trainer, averages, start_on_resume))
 
 
-class _Run(transformers.TrainerCallback):
+class _Attachment(transformers.TrainerCallback):
+    """Each `around_NAME` takes the place of a method of this one trainer, and is given the original."""
+
     def __init__(self, trainer: Any, averages: tuple[Average, ...], start_on_resume: bool) -> None:
-        self._trainer, self._start_on_resume = trainer, start_on_resume
-        self.averages = averages
-        self.saves_live_weights = self.holds_best = False
-        self._left: AsLeft | None = None
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer, self._left, self.holds_best = self._trainer, None, False
-        if self.averages and self.schedule_free() is not None:
-            raise ValueError(
-                "AdamWScheduleFree keeps an average of its own: call attach(trainer) with no other"
+        self._trainer, self._averages, self._start_on_resume = trainer, averages, start_on_resume
+        self._run: Run | None = None
+        self._optimizer = None
+        """The one that has the trainer's settings."""
+        self._saves_live_weights = self._holds_best = False
+        for around in (name for name in vars(_Attachment) if name.startswith("around_")):
+            name = TRAINER_METHODS.get(around.removeprefix("around_"), around.removeprefix("around_"))
+            original = getattr(trainer, name)
+            setattr(
+                trainer, name, functools.wraps(original)(functools.partial(getattr(self, around), original))
             )
-        if self.averages and any(map(is_under_fsdp1, trainer.model.parameters())):
+
+    def around_train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._run, self._optimizer, self._holds_best = Run(self._averages), None, False
+        try:
+            return train(*args, **kwargs)
+        finally:
+            run, self._run = self._run, None
+            run.end(keeps_model=self._holds_best)
+            if isinstance(optimizer := ours(self._trainer.optimizer), AdamWScheduleFree):
+                optimizer.eval()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self._averages and any(map(is_under_fsdp1, self._trainer.model.parameters())):
             raise ValueError("the Trainer's FSDP1 wraps the model after the average is made: use FSDP2")
-        if (optimizer := ours(trainer.optimizer)) is not None:
+        self._meet_optimizer()
+
+    def _meet_optimizer(self, *_: Any, **__: Any) -> None:
+        trainer, args = self._trainer, self._trainer.args
+        if self._run is not None:
+            self._run.follow([trainer.optimizer])
+        if (optimizer := ours(trainer.optimizer)) is not None and optimizer is not self._optimizer:
             settings = {
                 "the Trainer's gradient clipping: pass max_grad_norm=0": args.max_grad_norm > 0,
                 "gradient accumulation: pass gradient_accumulation_steps=1": args.gradient_accumulation_steps
                 > 1,
                 "fp16=True, whose GradScaler must see every gradient: pass bf16=True": args.fp16,
+                "DDP: use FSDP2": isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel),
             }
             check_in_backward(optimizer, settings)
             clip_in_step(optimizer, max(args.max_grad_norm, 0), measure=True)
-        for average in self.averages:
-            average._follow(trainer.optimizer)
+        self._optimizer = optimizer
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._left = AsLeft(self._trainer.model)
+    on_step_begin = on_pre_optimizer_step = _meet_optimizer
 
-    def _wants_average(self) -> bool:
-        if self.holds_best:
-            return False
-        if self._left is None or self._left.holds_for(self._trainer.model):
-            return True
-        warnings.warn(
-            "the model has changed since training ended, so it is used as it is, and not the average",
-            stacklevel=2,
-        )
-        return False
+    def around_evaluate(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if self._run is None or self._holds_best else self._averaged(self._run):
+            return method(*args, **kwargs)
 
-    def schedule_free(self) -> AdamWScheduleFree | None:
-        optimizer = ours(self._trainer.optimizer)
-        return optimizer if isinstance(optimizer, AdamWScheduleFree) else None
+    around_predict = around_evaluate
 
     @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Inside, the model holds the average, once there is one."""
+    def _averaged(self, run: Run) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for average in self.averages[:1]:
-                if average.samples and not average._is_applied and self._wants_average():
-                    undo.enter_context(evaluating(average))
-            if (optimizer := self.schedule_free()) is not None and optimizer.param_groups[0]["train_mode"]:
+            undo.enter_context(run.evaluating())
+            optimizer = ours(self._trainer.optimizer)
+            if isinstance(optimizer, AdamWScheduleFree) and optimizer.param_groups[0]["train_mode"]:
                 undo.callback(optimizer.train)
                 optimizer.eval()
             yield
 
-    def _folders(self, checkpoint: str | Path) -> Iterator[tuple[Average, Path]]:
-        for number, average in enumerate(self.averages, start=1):
-            yield average, Path(checkpoint, "average" if number == 1 else f"average-{number}")
+    def around_save_model(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        (method if self._saves_live_weights else functools.partial(self.around_evaluate, method))(
+            *args, **kwargs
+        )
 
-    def save(self, checkpoint: Path) -> None:
-        args = self._trainer.args
-        if self.averages or self.schedule_free() is not None:
-            self._trainer.save_model(str(checkpoint / _MODEL), _internal_call=True)
-        for average, folder in self._folders(checkpoint):
-            if _is_sharded(average) or args.should_save:
-                with _quietly():
-                    save(average.state_dict(), checkpoint_id=folder, no_dist=not _is_sharded(average))
+    def around_log(self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "grad_norm" in logs and self._optimizer is not None:
+            overflowed = self._trainer.accelerator.optimizer_step_was_skipped
+            logs["grad_norm"] = math.inf if overflowed else float(self._optimizer.grad_norm)
+        log(logs, *args, **kwargs)
 
-    def load(self, checkpoint: str) -> None:
-        for average, folder in self._folders(checkpoint):
-            if (folder / ".metadata").is_file():
-                state = _room_for(average, folder)
-                with _quietly():
-                    load(state, checkpoint_id=folder, no_dist=not _is_sharded(average))
-                average.load_state_dict(state)
-            elif self._start_on_resume:
-                average._sampling.counts.zero_()
-            else:
-                raise ValueError(
-                    f"{folder} holds no average to resume. "
-                    "To start one now, pass start_on_resume=True to attach()"
+    def around_clip_grad_norm(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return clip(*args, **kwargs) if ours(self._trainer.optimizer) is None else None
+
+    def around_get_grad_norm(self, measure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The step has yet to measure it, so `log` fills it in."""
+        return measure(*args, **kwargs) if ours(self._trainer.optimizer) is None else math.nan
+
+    def _folder(self, checkpoint: str | Path, average: Average) -> Path:
+        number = self._averages.index(average) + 1
+        return Path(checkpoint, "average" if number == 1 else f"average-{number}")
+
+    def around_save_checkpoint(self, save_checkpoint: Callable[..., None], model: Any, trial: Any) -> None:
+        """The average goes first, so that it is there before older checkpoints are deleted."""
+        trainer = self._trainer
+        output = getattr(trainer, TRAINER_METHODS["get_output_dir"])(trial)
+        checkpoint = Path(output, f"checkpoint-{trainer.state.global_step}")
+        if self._averages or isinstance(ours(trainer.optimizer), AdamWScheduleFree):
+            trainer.save_model(str(checkpoint / _MODEL), **WITHOUT_PUSH)
+        for average in (one for one in self._averages if _is_sharded(one) or trainer.args.should_save):
+            with _quietly():
+                save(
+                    average.state_dict(),
+                    checkpoint_id=self._folder(checkpoint, average),
+                    no_dist=not _is_sharded(average),
                 )
+        self._saves_live_weights = True
+        try:
+            save_checkpoint(model, trial)
+        finally:
+            self._saves_live_weights = False
+
+    def around_load_optimizer_and_scheduler(
+        self, load_them: Callable[..., None], checkpoint: str | None
+    ) -> None:
+        ours(self._trainer.optimizer)
+        load_them(checkpoint)
+        if checkpoint is not None and self._run is not None:
+            self._run.resume(
+                lambda average: _load(average, self._folder(checkpoint, average)),
+                checkpoint,
+                start_on_resume=self._start_on_resume,
+            )
+
+    def around_load_best_model(self, load_best_model: Callable[[], None]) -> None:
+        state = self._trainer.state
+        best = state.best_model_checkpoint
+        if isinstance(optimizer := ours(self._trainer.optimizer), AdamWScheduleFree):
+            optimizer.eval()  # Weights that are loaded now become its average.
+        if Path(best, _MODEL).is_dir():
+            state.best_model_checkpoint = str(Path(best, _MODEL))
+        try:
+            load_best_model()
+        finally:
+            state.best_model_checkpoint = best
+        self._holds_best = True
 
 
 def _is_sharded(average: Average) -> bool:
-    return any(map(is_sharded, average._tracked.refresh().values()))
+    return any(map(is_sharded, average.model.parameters()))
 
 
 def _quietly() -> contextlib.AbstractContextManager[object]:
@@ -178,85 +215,32 @@ def _quietly() -> contextlib.AbstractContextManager[object]:
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
-def _room_for(average: Average, folder: Path) -> dict[str, Any]:
-    """A state dict with just the keys that were saved, whatever is frozen now."""
+def _load(average: Average, folder: Path) -> bool:
+    """Make room for just the keys that were saved, whatever is frozen now, and load into that."""
+    if not (folder / ".metadata").is_file():
+        return False
     stored = FileSystemReader(folder).read_metadata().state_dict_metadata
-    tracked, state = average._tracked, average.state_dict()
-    state["weights"] = {
-        name: state["weights"][name]
-        if name in state["weights"]
-        else tensor.detach().to(working_dtype(tensor.dtype), copy=True)
-        for name, tensor in tracked.tensors.items()
-        if f"weights.{name}" in stored
+    state, tensors = average.state_dict(), named_tensors(average.model)
+
+    def room(prefix: str, live: dict[str, Tensor]) -> dict[str, Tensor]:
+        wanted = ((name, one.detach()) for name, one in tensors.items() if f"{prefix}.{name}" in stored)
+        return {
+            name: live[name]
+            if name in live
+            else one.to(working_dtype(one.dtype) if prefix == "weights" else None, copy=True)
+            for name, one in wanted
+        }
+
+    state |= {
+        "weights": room("weights", state["weights"]),
+        "counts": state["counts"].clone(),
+        "sigma_rel": None,
     }
-    state["counts"], state["sigma_rel"] = state["counts"].clone(), None
-    buffers = saved_buffers(average._model).items()
-    state["statistics"] = {
-        "samples": 0,
-        "buffers": {name: one.clone() for name, one in buffers if f"statistics.buffers.{name}" in stored},
-    }
+    state["statistics"] = {"samples": 0, "buffers": room("statistics.buffers", {})}
     for key, probe in (("sigma_rel", "sigma_rel"), ("statistics", "statistics.samples")):
         if probe not in stored:
             del state[key]
-    return state
-
-
-class _Attached(transformers.Trainer):
-    """Goes before the trainer's own class."""
-
-    _thalweg: _Run
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._thalweg.averaged():
-            return super().evaluate(*args, **kwargs)
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with self._thalweg.averaged():
-            return super().predict(*args, **kwargs)
-
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with contextlib.nullcontext() if self._thalweg.saves_live_weights else self._thalweg.averaged():
-            super().save_model(*args, **kwargs)
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "grad_norm" in logs and (optimizer := ours(self.optimizer)) is not None:
-            overflowed = self.accelerator.optimizer_step_was_skipped
-            logs["grad_norm"] = math.inf if overflowed else float(optimizer.grad_norm)
-        super().log(logs, *args, **kwargs)
-
-    def _clip_grad_norm(self, model: Any) -> Any:
-        own: Any = super()
-        return own._clip_grad_norm(model) if ours(self.optimizer) is None else None
-
-    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
-        """The step has yet to measure it, so `log` fills it in."""
-        own: Any = super()
-        return own._get_grad_norm(*args, **kwargs) if ours(self.optimizer) is None else math.nan
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        # The average goes first, so that it is there before older checkpoints are deleted.
-        self._thalweg.save(Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}"))
-        self._thalweg.saves_live_weights = True
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self._thalweg.saves_live_weights = False
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        ours(self.optimizer)
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            self._thalweg.load(checkpoint)
-
-    def _load_best_model(self) -> None:
-        best = self.state.best_model_checkpoint
-        assert best is not None
-        if (optimizer := self._thalweg.schedule_free()) is not None:
-            optimizer.eval()  # Weights that are loaded now become its average.
-        if Path(best, _MODEL).is_dir():
-            self.state.best_model_checkpoint = str(Path(best, _MODEL))
-        try:
-            super()._load_best_model()
-        finally:
-            self.state.best_model_checkpoint = best
-        self._thalweg.holds_best = True
+    with _quietly():
+        load(state, checkpoint_id=folder, no_dist=not _is_sharded(average))
+    average.load_state_dict(state)
+    return True

@@ -183,7 +183,11 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
             self._stepper,
             functools.partial(describe, groups),
             self.state,
-            [part for follower in self._stepper.followers if (part := follower.part_in_step()) is not None],
+            [
+                part
+                for follower in self._stepper.followers
+                if (part := follower.part_in_step(self)) is not None
+            ],
             groups,
             list(map(self._rule_of, groups)),
             self.defaults,
@@ -226,7 +230,7 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         return _checkpoint.decoded(self, self._rule_of, dtype, dropped=self._rule_of(self.defaults).defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from a checkpoint. Cast the model to its training dtype first.
+        """Resume from a checkpoint.
 
         Saved options replace the current ones, except that a `max_grad_norm`, `state_bits=8` or
         `master_weights=False` that you set is kept.

@@ -136,6 +136,8 @@ class Load:
             if saved.get("step") is not None:
                 state.checked_counter("step", saved["step"])
             new = self.rule_of(group).converted(group, param, dict(saved))
+        if saved.get("remainder") is not None and param.itemsize > 2:
+            new["remainder"] = saved["remainder"]  # Until the next step, in case the model is yet to be cast.
         return {
             key: value if isinstance(value, Tensor) else copy.deepcopy(value) for key, value in new.items()
         }

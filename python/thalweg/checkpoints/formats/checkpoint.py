@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,6 +74,15 @@ class Entry(abc.ABC):
         """Fill `out`, a flat, contiguous CPU tensor of this dtype, with the elements from `start` on."""
 
 
+class Snapshot(NamedTuple):
+    """What the state of an EMA with `sigma_rel` says of itself. Its start and its run may be unknown."""
+
+    steps: float
+    sigma_rel: float
+    start: int | None
+    run: int | None
+
+
 def all_equal(entries: Sequence[Entry]) -> bool:
     """Bit for bit. Most tensors that differ do so at once, so it starts with a short read."""
     first, *others = dict.fromkeys(entries)
@@ -130,8 +140,7 @@ class Checkpoint:
     """The keys of the other sets of weights in its file."""
     archive: Path | None = None
     """The `torch.save` file that holds the weights or, beside a distributed checkpoint, all else."""
-    snapshot: tuple[float, float] | None = None
-    """If it is the state of an EMA with `sigma_rel`: the steps that it covers, and that option."""
+    snapshot: Snapshot | None = None
 
     @property
     def ties(self) -> list[tuple[str, ...]]:

@@ -24,7 +24,7 @@ from thalweg.checkpoints.formats.tensors import numbers_in
 from thalweg.checkpoints.formats.torch_file import Archive, damage_reported
 
 _INDEX = ".metadata"
-_OF_AN_AVERAGE = ("counts", "every", "sigma_rel")
+_OF_AN_AVERAGE = ("counts", "every", "start", "sigma_rel", "schedule_position")
 """Values that are read at once. All others stay on disk until they are asked for."""
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from thalweg._core import Kind, kind_of
-from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, Entry
+from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, Entry, Snapshot
 from thalweg.checkpoints.formats.names import with_plain_names
 
 _TOP = "."
@@ -123,15 +123,15 @@ def _is_average(level: Mapping[str, Any]) -> bool:
     return {"thalweg_format", "counts", "weights"} <= level.keys()
 
 
-def _snapshot_of(level: Mapping[str, Any]) -> tuple[float, float] | None:
+def _snapshot_of(level: Mapping[str, Any]) -> Snapshot | None:
     counts, every, sigma_rel = level.get("counts"), level.get("every"), level.get("sigma_rel")
     if not (_is_average(level) and isinstance(counts, Tensor) and counts.shape == (2,)):
         return None
-    return (
-        (float(counts[1]) * every, sigma_rel)
-        if isinstance(every, int) and isinstance(sigma_rel, float)
-        else None
-    )
+    if not (isinstance(every, int) and isinstance(sigma_rel, float)):
+        return None
+    more = level.get("schedule_position")
+    run = more[3] if isinstance(more, tuple) and len(more) > 3 and isinstance(more[3], int) else None
+    return Snapshot(float(counts[1]) * every, sigma_rel, level.get("start"), run)
 
 
 def _beside(state: Mapping[Any, Any], key: str) -> Iterator[str]:
