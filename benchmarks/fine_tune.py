@@ -100,6 +100,7 @@ def run(mode: Mode, arguments: argparse.Namespace, rows: Tensor) -> tuple[float 
     load(arguments.model)  # This imports the model's code, which is not to be counted.
     at_start = megabytes("VmRSS")
     model = load(arguments.model, dtype=mode.dtype).to(device).eval()  # With no dropout, the runs compare.
+    model.training = True  # For step_in_backward.
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
     optimizer = adamw(model.parameters(), lr=arguments.lr, weight_decay=0.01, **mode.options)
     if mode.in_backward:

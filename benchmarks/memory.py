@@ -31,7 +31,7 @@ def _train(model: Any, optimizer: torch.optim.Optimizer, tokens: int = TOKENS) -
 
 
 def _start(mode: Mode, source: str | Path) -> tuple[Any, torch.optim.Optimizer]:
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=mode.dtype)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=mode.dtype).train()
     optimizer = getattr(importlib.import_module(mode.module), mode.name)(model.parameters(), **mode.options)
     if mode.in_backward:
         thalweg.step_in_backward(model, optimizer)
@@ -85,7 +85,7 @@ def gradients_alive() -> None:
     listed, alive = list(params), []
     for param in listed:
         param.register_post_accumulate_grad_hook(
-            lambda _: alive.append(sum(p.nbytes for p in listed if p.grad is not None))
+            lambda _: alive.append(sum(p.nbytes for p in listed if type(p.grad) is torch.Tensor))
         )
     with thalweg.step_in_backward(params, optimizer):
         loss = torch.zeros(())

@@ -1,5 +1,6 @@
 // The module thalweg._core. `_core.pyi` documents it.
 
+#include <malloc.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -102,6 +103,11 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
     return nb::make_tuple(info.nvrtc, info.driver, devices);
   });
 
+  m.def("trim_heap", [] {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+  });
   m.def("pinned_bytes", [](int device, std::size_t count) {
     const auto drop = [](void* memory) noexcept { delete static_cast<cuda::Memory*>(memory); };
     auto* memory = new cuda::Memory(cuda::allocate(device, count, cuda::Residence::pinned_host));

@@ -37,14 +37,18 @@ def version_of(tensor: Tensor) -> int:
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
-    """A copy that shares its memory until either is written. That would copy all of a view's storage."""
+    """A copy that shares its memory until either is written, where that is safe.
+
+    Writing copies the whole storage, and crashes if that is not resizable, as after `torch.load`.
+    """
+    storage = tensor.untyped_storage()
     try:
         return (
             torch._lazy_clone(tensor)
-            if tensor.untyped_storage().nbytes() == tensor.nbytes
+            if storage.resizable() and storage.nbytes() == tensor.nbytes
             else tensor.clone()
         )
-    except RuntimeError:  # The memory is not PyTorch's own.
+    except RuntimeError:  # It is in shared memory, for one.
         return tensor.clone()
 
 

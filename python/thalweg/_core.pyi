@@ -32,6 +32,9 @@ def check_defaults(rule: Rule, group: dict[str, Any], /) -> None:
 def pinned_bytes(device: int, count: int, /) -> NDArray[np.uint8]:
     """Host memory that every GPU reaches. It is freed with the array."""
 
+def trim_heap() -> None:
+    """Give freed memory back to the system. Copying tensors one by one leaves holes that glibc would keep."""
+
 def check_sampling(decay: float | None, start: int, every: int) -> None: ...
 def power_exponent(sigma_rel: float, /) -> float: ...
 def post_hoc(snapshots: Sequence[tuple[float, float]], sigma_rel: float, /) -> tuple[list[float], float]:

@@ -222,10 +222,10 @@ def test_parameters_in_one_buffer_are_not_taken_for_written():
 def test_a_backward_pass_in_evaluation_mode_moves_nothing_until_a_step():
     (model, optimizer, _), twin = installed(), Network()
     before = snapshot(optimizer)
-    model.eval()(0).backward()
-    assert_identical(snapshot(optimizer), before)
     with pytest.warns(match=r"model\.train\(\)"):
-        optimizer.step()
+        model.eval()(0).backward()
+    assert_identical(snapshot(optimizer), before)
+    optimizer.step()
     twin(0).backward()
     (ordinary := optim.AdamW(twin.parameters())).step()
     assert_identical(snapshot(optimizer), snapshot(ordinary))

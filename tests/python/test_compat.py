@@ -59,6 +59,21 @@ def test_a_version_counts_writes_but_not_those_through_data():
     assert _compat.version_of(tensor) == 1
 
 
+@pytest.mark.parametrize("source", ["new", "view", "loaded", "shared", "numpy"])
+def test_a_copy_on_write_is_a_copy(source, tmp_path):
+    torch.save(torch.ones(4), tmp_path / "ones.pt")
+    original = {
+        "new": lambda: torch.ones(4),
+        "view": lambda: torch.ones(8)[:4],
+        "loaded": lambda: torch.load(tmp_path / "ones.pt"),
+        "shared": lambda: torch.ones(4).share_memory_(),
+        "numpy": lambda: torch.from_numpy(torch.ones(4).numpy()),
+    }[source]()
+    address = original.data_ptr()
+    assert _compat.copy_on_write(original).add_(1).tolist() == [2] * 4
+    assert (original.tolist(), original.data_ptr()) == ([1] * 4, address)
+
+
 def test_inference_mode_views_and_trees():
     with _compat.inference_mode(True):
         assert torch.ones(1).is_inference()

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from thalweg import _core
 from thalweg._compat import not_compiled
 from thalweg._engine.tensors import is_capturing
 
+_TRIM_BYTES = 16 << 20
 _shared: weakref.WeakKeyDictionary[torch.optim.Optimizer, list[tuple[Tensor, str, int]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -30,13 +32,16 @@ def copy_later(optimizer: torch.optim.Optimizer, places: list[tuple[Tensor, str]
 @not_compiled
 def settle() -> None:
     while _shared:
-        optimizer, places = _shared.popitem()
+        (optimizer, places), freed = _shared.popitem(), 0
         with torch.inference_mode(mode=False):
             for param, key, identity in places:
                 state = optimizer.state.get(param, {})
                 # A captured copy would be made again on every replay.
                 if id(state.get(key)) == identity and not is_capturing(param):
                     state[key] = state[key].detach().clone()
+                    if (freed := freed + state[key].nbytes) > _TRIM_BYTES:
+                        _core.trim_heap()
+                        freed = 0
 
 
 @functools.cache

@@ -17,6 +17,11 @@ from thalweg.optim._backward_step import BackwardStep, refuse
 from thalweg.optim._base import Optimizer
 from thalweg.optim._rule import describe
 
+_KEEPS_GRADIENTS = (
+    "step_in_backward saves no memory while the model is in evaluation mode, as from_pretrained leaves it. "
+    "To train, call model.train(); or, to keep dropout off, set model.training = True"
+)
+
 
 def step_in_backward(
     model: nn.Module, optimizer: torch.optim.Optimizer, *, bucket_bytes: int | None = None
@@ -157,7 +162,12 @@ class InBackward:
         if (grad := param.grad) is None:
             return
         if (model := self._model()) is not None and not model.training:
-            self._has_kept_gradients = True  # It may be for a saliency map, with no step to follow.
+            # It may be for a saliency map, with no step to follow.
+            if not (self._has_kept_gradients or self._steps):
+                warnings.warn(
+                    _KEEPS_GRADIENTS, stacklevel=1
+                )  # Now, since memory may run out before the step.
+            self._has_kept_gradients = True
             return
         if torch.is_grad_enabled():
             refuse("with create_graph=True, whose graph needs the weights as they were")
@@ -187,11 +197,8 @@ class InBackward:
         optimizer = self._optimizer
         if getattr(optimizer, "found_inf", None) is not None:
             refuse("with a GradScaler, which must see every gradient before a step: use bfloat16")
-        if self._has_kept_gradients and self._stepper.unfinished is None:
-            warnings.warn(
-                "step_in_backward saves no memory while the model is in evaluation mode: call model.train()",
-                stacklevel=2,
-            )
+        if self._has_kept_gradients and self._steps and self._stepper.unfinished is None:
+            warnings.warn(_KEEPS_GRADIENTS, stacklevel=1)
         self._has_kept_gradients = False
         # After `zero_grad(set_to_none=False)`, an ordinary step finds zeros where a gradient once was.
         zeroed = self._had_gradients if optimizer._keeps_zeros else {}
