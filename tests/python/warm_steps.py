@@ -66,7 +66,7 @@ def checked():
         now = _situation(optimizer)
         is_warm = now is not None and now == left.pop(optimizer, None)
         stepper = optimizer._stepper
-        if stepper.in_backward and (stepper.in_backward.__self__._steps + 1).bit_count() == 1:
+        if stepper.in_backward and (stepper.steps_in_backward + 1).bit_count() == 1:
             is_warm = False  # As docs/memory.md says, these steps wait.
         runs_tensor_code = optimizer._rule_of(optimizer.defaults).name is None or stepper.in_backward
         with no_waits(may_allocate=runs_tensor_code) if is_warm else contextlib.nullcontext():

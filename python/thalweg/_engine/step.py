@@ -65,6 +65,7 @@ class Stepper:
         self.unfinished: Unfinished | None = None
         self.in_backward: Callable[[], None] | None = None
         """While parameters are stepped in backward, this takes the place of the optimizer's step."""
+        self.steps_in_backward = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stepper, ()

@@ -166,7 +166,7 @@ class _UsersRule(TensorRule):
                 if (
                     olds is not lives
                     or len(state) != len(old)
-                    or any(map(operator.is_not, state.values(), old.values()))
+                    or any(map(operator.is_not, map(state.get, old), old.values()))
                 ):
                     with blaming(step.groups, param):
                         direction = self._store_all(step, param, old, state, direction)

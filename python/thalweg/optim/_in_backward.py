@@ -93,7 +93,6 @@ class InBackward:
         self._hooks: dict[int, tuple[Tensor, RemovableHandle]] = {}
         self._labels: dict[int, str] = {}
         self._had_gradients: dict[int, Tensor] = {}
-        self._steps = 0
         self._has_kept_gradients = False
         self._check_options()
         self._check_params()
@@ -163,7 +162,7 @@ class InBackward:
             return
         if (model := self._model()) is not None and not model.training:
             # It may be for a saliency map, with no step to follow.
-            if not (self._has_kept_gradients or self._steps):
+            if not (self._has_kept_gradients or self._stepper.steps_in_backward):
                 warnings.warn(
                     _KEEPS_GRADIENTS, stacklevel=1
                 )  # Now, since memory may run out before the step.
@@ -186,7 +185,7 @@ class InBackward:
             self._check_params()
             self._is_checked = True
         # Reading every weight twice more is dear, so it is done on steps 1, 2, 4, 8 and so on.
-        reads_weights = (self._steps + 1).bit_count() == 1
+        reads_weights = (self._stepper.steps_in_backward + 1).bit_count() == 1
         current = self._stepper.unfinished = BackwardStep(
             self._optimizer._new_step(), self._label, self._bucket_bytes, reads_weights=reads_weights
         )
@@ -197,14 +196,14 @@ class InBackward:
         optimizer = self._optimizer
         if getattr(optimizer, "found_inf", None) is not None:
             refuse("with a GradScaler, which must see every gradient before a step: use bfloat16")
-        if self._has_kept_gradients and self._steps and self._stepper.unfinished is None:
+        if self._has_kept_gradients and self._stepper.steps_in_backward and self._stepper.unfinished is None:
             warnings.warn(_KEEPS_GRADIENTS, stacklevel=1)
         self._has_kept_gradients = False
         # After `zero_grad(set_to_none=False)`, an ordinary step finds zeros where a gradient once was.
         zeroed = self._had_gradients if optimizer._keeps_zeros else {}
         stepped = self._current().finish(optimizer.param_groups, list(zeroed.values()))
         self._had_gradients = zeroed | {id(param): param for param in stepped}
-        self._steps += 1
+        self._stepper.steps_in_backward += 1
         self._hook_params()
 
     def _check_options(self) -> None:
