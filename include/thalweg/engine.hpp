@@ -58,7 +58,8 @@ struct Parameter {
   std::span<const TensorView> slots;
   /// Its accumulators, in the working dtype, in the order of `Control::averages`. Any may be absent.
   std::span<const TensorView> averages;
-  std::uint32_t id = 0;            ///< With the step and the element, this fixes the random rounding.
+  std::uint32_t id = 0;            ///< With the step and the element, `id + seed` fixes the random rounding.
+  std::uint32_t seed = 0;          ///< Give a new optimizer another, or it repeats the last one's rounding.
   std::int64_t first_element = 0;  ///< Where a shard starts in its whole tensor, for that rounding.
   int norm_part = 0;               ///< The entry of `Control::norm_parts` that it adds to; negative for none.
   bool master_weights = true;      ///< See `Storage`.
@@ -74,7 +75,7 @@ struct Parameter {
 struct Rounding {
   const double* step = nullptr;
   const double* skip = nullptr;  ///< If given, nothing is written unless it is 0.
-  std::uint32_t id = 0;          ///< This and the next are as in `Parameter`.
+  std::uint32_t id = 0;          ///< A `Parameter`'s `id + seed`.
   std::int64_t first_element = 0;
   int state = 0;  ///< Tells a parameter's states apart, from 0 to 6.
 };

@@ -154,10 +154,15 @@ SharedOptions read_shared_options(nb::handle group) {
     wrong("master_weights", master, "True or False");
   }
   const nb::handle format = find(group, key_for("thalweg_format"));
-  const SharedOptions result{norm.is_none() ? std::nullopt : std::optional(number("max_grad_norm", norm)),
-                             width == 8, master.ptr() != Py_False,
-                             flag("differentiable", option(group, "differentiable")),
-                             format.is_valid() && format.not_equal(nb::int_(state_format_version))};
+  const bool is_seeded = format.is_valid() && nb::isinstance<nb::tuple>(format) && nb::len(format) == 2 &&
+                         nb::object(format[0]).equal(nb::int_(state_format_version + 1));
+  const SharedOptions result{
+      norm.is_none() ? std::nullopt : std::optional(number("max_grad_norm", norm)),
+      width == 8,
+      master.ptr() != Py_False,
+      flag("differentiable", option(group, "differentiable")),
+      is_seeded ? nb::cast<std::uint32_t>(format[1]) : 0,
+      format.is_valid() && !is_seeded && format.not_equal(nb::int_(state_format_version))};
   validate(Control{.max_grad_norm = result.max_grad_norm});
   return result;
 }

@@ -9,6 +9,7 @@
 namespace thalweg::python {
 
 /// The version of what we add to PyTorch's state dict. Each group holds it, as `thalweg_format`.
+/// Version 3 is the same, but for that key, which is then a pair of 3 and the seed of the rounding noise.
 inline constexpr int state_format_version = 2;
 
 /// One of Python's rule objects. See `Rule` in _engine/step.py.
@@ -32,6 +33,7 @@ struct SharedOptions {
   bool eight_bits;
   bool master_weights;
   bool differentiable;
+  std::uint32_t seed;
   bool other_version;  ///< Its state came from a pickle, or was otherwise not loaded by us.
 };
 

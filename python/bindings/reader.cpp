@@ -204,6 +204,7 @@ bool Reader::add_parameter(OpenGroup& group, nb::handle update, Parameter& param
 
   parameter.weight = weight->view;
   parameter.master_weights = group.shared.master_weights;
+  parameter.seed = group.shared.seed;
   parameter.quantized =
       group.shared.eight_bits && (sharded || (!weight->complex && worth_quantizing(weight->view)));
   if (group.read_for != parameter.weight.device) {

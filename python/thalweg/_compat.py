@@ -36,6 +36,11 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
+def has_own_version(tensor: Tensor) -> bool:
+    """A view shares its count with the other views of its base."""
+    return tensor._base is None and not tensor.is_inference()
+
+
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that shares its memory until either is written, where that is safe.
 
@@ -45,7 +50,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     try:
         return (
             torch._lazy_clone(tensor)
-            if storage.resizable() and storage.nbytes() == tensor.nbytes
+            if storage.resizable() and storage.nbytes() == tensor.nbytes and 0 not in tensor.stride()
             else tensor.clone()
         )
     except RuntimeError:  # It is in shared memory, for one.

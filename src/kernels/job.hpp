@@ -87,6 +87,7 @@ struct Job {
   std::int32_t norm_part = -1;
   std::int32_t reduction = no_reduction;  ///< Its index in the table of those.
   std::uint32_t id = 0;
+  std::uint32_t seed = 0;
   std::uint32_t first_element = 0;  ///< Only its low bits seed the noise.
   std::array<Format, max_states> formats{};
   Format remainder_format = Format::none;

@@ -131,9 +131,11 @@ THALWEG_INLINE void write_stage(R rule, const Job& job, rules::Counters& counter
 THALWEG_INLINE void draw_noise(const Job& job, double count, int first_stream, Constants& out) {
   const auto step = static_cast<std::uint64_t>(formats::larger(count, 0.0));
   static_assert(max_states <= formats::fine_stream);
-  out.fine_noise = formats::Noise::draw(step, job.id, formats::fine_stream).from(job.first_element);
+  out.fine_noise =
+      formats::Noise::draw(step, job.id + job.seed, formats::fine_stream).from(job.first_element);
   for (int s = 0; s < static_cast<int>(max_states); ++s) {
-    out.code_noise[s] = formats::Noise::draw(step, job.id, first_stream + s).from(job.first_element);
+    out.code_noise[s] =
+        formats::Noise::draw(step, job.id + job.seed, first_stream + s).from(job.first_element);
   }
 }
 

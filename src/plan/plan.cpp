@@ -65,8 +65,8 @@ bool record(const Parameter& parameter, const Group* group, int form, std::vecto
                 static_cast<int>(group != nullptr && group->takes_updates), parameter.shard.mesh,
                 std::ssize(parameter.shard.whole),
                 static_cast<int>(parameter.quantized) + 2 * static_cast<int>(parameter.master_weights),
-                parameter.id, parameter.first_element, parameter.norm_part, std::ssize(parameter.slots),
-                std::ssize(parameter.averages)});
+                parameter.id, parameter.seed, parameter.first_element, parameter.norm_part,
+                std::ssize(parameter.slots), std::ssize(parameter.averages)});
   for (const auto& numbers_of_shard : {parameter.shard.whole, parameter.shard.offsets}) {
     for (const std::int64_t number : numbers_of_shard) {
       recorder.add({number});

@@ -117,6 +117,7 @@ void add_rule(Job& job, Reduction& reduction, const Parameter& parameter, const 
   job.quantized = parameter.quantized;
   job.norm_part = parameter.norm_part;
   job.id = parameter.id;
+  job.seed = parameter.seed;
   job.first_element = static_cast<std::uint32_t>(parameter.first_element);
 }
 

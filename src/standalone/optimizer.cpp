@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "plan/message.hpp"
 #include "plan/task.hpp"
@@ -162,6 +163,7 @@ void Optimizer::Impl::prepare() {
                    [&](const Average& average) { return average.impl_->entries[i].accumulator.view(); });
     parameters.push_back(core::naming(entries[i].name, [&] { return entries[i].parameter(i); }));
     parameters.back().averages = own;
+    parameters.back().seed = seed;
     if (entries[i].weight.can_move() || entries[i].grad.can_move()) {
       movable.push_back(i);
     }
@@ -189,6 +191,22 @@ core::Owned Optimizer::Impl::master_of(const Trained& entry) {
   core::Owned master(weight, working_dtype(weight.dtype), options.execution);
   engine.read_master(weight, entry.remainder, master.view(), options.execution);
   return master;
+}
+
+/// It comes from the weights, so replicas agree, and an optimizer that is made again gets other noise.
+void Optimizer::Impl::choose_seed() {
+  std::int64_t sum = 0;
+  for (const Trained& entry : entries) {
+    if (const TensorView weight = entry.weight.view(); entry.quantized || !entry.master_weights) {
+      const core::Owned copy(weight, weight.dtype, options.execution);
+      core::assign(engine, copy.view(), weight, options.execution);
+      std::vector<std::int16_t> bits(copy.bytes() / sizeof(std::int16_t));
+      copy.read(bits.data(), options.execution);
+      sum = std::accumulate(bits.begin(), bits.end(), sum);
+    }
+  }
+  seed = static_cast<std::uint32_t>(static_cast<std::uint64_t>(sum) * 0x9e3779b97f4a7c15U >> 32);
+  prepare();
 }
 
 void Optimizer::Impl::refresh() {
@@ -222,6 +240,9 @@ void Optimizer::Impl::begin_step(bool has_closure) {
   }
   for (const auto& [g, rate] : rates) {
     lr_of(groups[g].rule) = rate;
+  }
+  if (steps == 0) {
+    choose_seed();
   }
 }
 

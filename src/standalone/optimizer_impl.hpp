@@ -50,6 +50,7 @@ struct Optimizer::Impl {
   std::int64_t steps = 0;
 
   Engine engine{};
+  std::uint32_t seed = 0;  ///< Of the rounding noise. The first step sets it.
   bool prepared = false;
   bool in_closure = false;
   bool looks_ahead = false;            ///< Whether a prepared group does.
@@ -69,6 +70,7 @@ struct Optimizer::Impl {
   void check_not_in_closure(const char* action) const;
   /// Gives each group its row, and makes room for the rows.
   void place_scalars();
+  void choose_seed();
   /// The weight with its remainder, in the working dtype.
   [[nodiscard]] core::Owned master_of(const Trained& entry);
   void prepare();

@@ -1,6 +1,7 @@
 // An optimizer's state as others see it: decoded, and in files.
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <limits>
 
@@ -11,7 +12,7 @@
 namespace thalweg {
 namespace {
 
-constexpr int optimizer_file_version = 2;
+constexpr int optimizer_file_version = 3;
 
 /// Calls visit(name, number) for each of a rule's options, and keeps what it leaves in `number`.
 /// An absent optional is NaN.
@@ -60,7 +61,8 @@ double number_in(const std::vector<char>& bytes) {
 
 }  // namespace
 
-/// All that is saved: the step count, each group's options, the state, the averages, and last any weights.
+/// All that is saved: the step count, each group's options, the seed, the state, the averages, and last any
+/// weights.
 struct Optimizer::Impl::Listing {
   std::deque<core::Owned> copies;  ///< Of what the optimizer does not hold as a tensor of its own.
   std::deque<standalone::Version1State> old_states;  ///< For a file of version 1: one for each parameter.
@@ -84,6 +86,9 @@ struct Optimizer::Impl::Listing {
       for_each_option(rule, [&](const std::string& option, double value) {
         add_number(message("groups/", g, "/", name_of(rule), "/", option), value, 0);
       });
+    }
+    if (version >= 3) {
+      add_number("seed", impl.seed, 1);
     }
     add("report", impl.report, 1);
     impl.place_scalars();
@@ -182,6 +187,7 @@ void Optimizer::load(const std::filesystem::path& path, Contents contents) {
     average.impl_->take_loaded_options();
   }
   impl.steps = static_cast<std::int64_t>(number_in(bytes[0]));
+  impl.seed = file.version() >= 3 ? static_cast<std::uint32_t>(std::fmod(number_in(bytes[next]), 0x1p32)) : 0;
   impl.groups = groups;
   impl.prepared = false;
   for (std::size_t i = 0; contents == Contents::state_and_weights && i < impl.entries.size(); ++i) {

@@ -333,6 +333,41 @@ TEST_P(EachVersion, KeepsEightBitState) {
   expect_first_step("optimizer-8-bit-matrix-" + GetParam() + ".thalweg", {32, 128});
 }
 
+/// Adam with 8-bit state, on bfloat16 weights that are their own gradients.
+struct Noisy {
+  std::vector<BFloat16> weight = std::vector(4096, BFloat16(1.5F));
+  std::vector<BFloat16> grad = weight;
+  Optimizer optimizer{Adam{}, {.state_bits = 8}};
+
+  Noisy() { optimizer.add("w", TensorView(std::span(weight)).with_shape(Dims{32, 128}), std::span(grad)); }
+
+  std::vector<double> train_to(std::int64_t steps) {
+    while (optimizer.steps() < steps) {
+      optimizer.step([&] { std::ranges::copy(weight, grad.begin()); });
+    }
+    return optimizer.state("w", "exp_avg");
+  }
+};
+
+TEST(StateFiles, OfVersion3KeepTheSeed) {
+  Noisy resumed;
+  resumed.optimizer.load(fixtures / "optimizer-seed-v3.thalweg", with_weights);
+  EXPECT_EQ(resumed.train_to(5), Noisy().train_to(5));
+}
+
+TEST(RoundingNoise, DoesNotRepeatWhenTheOptimizerIsMadeAgain) {
+  std::vector weight(4096, BFloat16(1.5F));
+  std::vector grad(weight.size(), 1.0F);
+  for (int round = 0; round < 400; ++round) {
+    Optimizer optimizer(Sgd{.lr = 5e-4}, {.master_weights = false});
+    optimizer.add("w", std::span(weight), std::span(grad));
+    optimizer.step();
+  }
+  for (const BFloat16 value : weight) {
+    ASSERT_NEAR(static_cast<float>(value), 1.3, 0.19);
+  }
+}
+
 TEST(StateFiles, OfVersion1WidenTheStateOfAShortVector) {
   expect_first_step("optimizer-8-bit-v1.thalweg", {4096});
 }

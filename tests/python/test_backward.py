@@ -181,6 +181,15 @@ MEDDLING = {
         r"'layers\.1\.0\.bias' is replaced or cleared",
     ),
     "replace": (lambda layer, _: setattr(layer.bias, "grad", torch.ones(64)), "is replaced or cleared"),
+    "mask": (lambda layer, _: setattr(layer.bias.grad, "data", torch.ones(64)), r"'layers\.1\.0\.bias'"),
+    "zero": (
+        lambda layer, _: layer.zero_grad(set_to_none=False),
+        r"zero_grad\(\) on the optimizer|cannot be read",
+    ),
+    "move": (
+        lambda layer, _: setattr(layer.bias, "data", layer.bias.detach().clone()),
+        "weights of .* are changed",
+    ),
     "discard": (lambda _, optimizer: optimizer.zero_grad(), "gradients are discarded"),
     "decay": (lambda layer, _: decay(layer.weight), r"weights of 'layers\.1\.0\.weight' are changed"),
     "decay .data": (lambda layer, _: decay(layer.weight.data), "weights of .* are changed"),
@@ -285,8 +294,58 @@ def test_it_ends_with_remove_or_with_its_optimizer():
     step_in_backward(model, newer)
     model(0).backward()
     assert not optimizer.state
+    with pytest.raises(RuntimeError, match="two optimizers that share a parameter"):
+        optimizer.step()
 
     dropped = weakref.ref(newer)
     del newer
     gc.collect()
     assert dropped() is None
+
+
+def test_a_step_that_remove_has_finished_counts_once():
+    model = Network()
+    optimizer = optim.AdamWScheduleFree(model.parameters())
+    with step_in_backward(model, optimizer):
+        model(0).backward()
+    optimizer.step()
+    assert optimizer.param_groups[0]["k"] == 1
+    model(0).backward()
+    optimizer.step()
+    assert optimizer.param_groups[0]["k"] == 2
+
+
+@pytest.mark.parametrize("how", ["frozen", "cleared"])
+def test_zeros_are_kept_only_while_they_are_asked_for(how):
+    model, optimizer, _ = installed(weight_decay=1)
+    last = model.layers[2][0].weight
+    optimizer.zero_grad(set_to_none=False)
+    model(0).backward()
+    optimizer.step()
+    (
+        optimizer.zero_grad(set_to_none=False),
+        last.requires_grad_(False),
+    ) if how == "frozen" else model.zero_grad()
+    before = last.detach().clone()
+    model(1).backward()
+    optimizer.step()
+    assert_identical(last.detach(), before)
+
+
+def test_a_lazy_layer_is_hooked_once_it_has_weights():
+    model = nn.LazyLinear(2)
+    optimizer = optim.SGD(model.parameters())
+    step_in_backward(model, optimizer)
+    for is_freed in (False, True):
+        model(torch.ones(3)).sum().backward()
+        assert (type(model.weight.grad) is not torch.Tensor) == is_freed
+        optimizer.step()
+
+
+def test_a_norm_that_lacks_sparse_gradients_is_nan():
+    model = nn.Embedding(6, 4, sparse=True)
+    optimizer = optim.SGD(model.parameters())
+    step_in_backward(model, optimizer)
+    model(torch.tensor([0])).sum().backward()
+    optimizer.step()
+    assert optimizer.grad_norm.isnan()

@@ -226,8 +226,8 @@ def test_shared_infinities_are_kept_and_overflow_is_refused():
 )
 def test_quantised_weights_must_be_frozen(name, dtype):
     codes = torch.arange(4).to(dtype)
-    result = averaged(saved(*({name: codes, "lora": torch.tensor(x)} for x in (1.0, 3.0))))
-    assert (result[name].float().tolist(), result["lora"].item()) == ([0, 1, 2, 3], 2)
+    result = averaged(saved(*({name: codes, "head": torch.tensor(x)} for x in (1.0, 3.0))))
+    assert (result[name].float().tolist(), result["head"].item()) == ([0, 1, 2, 3], 2)
     paths = saved({name: codes}, {name: torch.ones(4).to(dtype)})
     refused(CheckpointError, "quantised weights cannot be averaged", paths, force=True)
 

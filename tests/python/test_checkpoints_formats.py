@@ -270,7 +270,7 @@ def test_an_emas_length_is_chosen_after_training(save):
         ema = thalweg.EMA(model)
         ema.load_state_dict(torch.load("out.pt"))
         assert_identical(ema.model_state_dict(), {"0": found})
-        assert open_checkpoint("out.pt").snapshot == (1000, 0.15)
+        assert open_checkpoint("out.pt").snapshot[:2] == (1000, 0.15)
 
 
 def test_snapshots_that_cannot_serve_are_named():
@@ -278,9 +278,11 @@ def test_snapshots_that_cannot_serve_are_named():
     torch.save(model.state_dict(), "model.pt")
     shutil.copy("ema-0.1-2.pt", "other-run.pt")
     walk(torch.save, 2, 1)
+    torch.save(torch.load("ema-0.05-2.pt") | {"start": 1}, "late.pt")
     for inputs, options, message in [
         (["ema-0.1-2.pt", "model.pt"], {}, r"model\.pt: is not the state_dict"),
-        (["ema-0.1-2.pt", "other-run.pt"], {}, "from two runs"),
+        (["ema-0.1-2.pt", "other-run.pt"], {}, "its run is .* must be of one run"),
+        (["ema-0.1-2.pt", "late.pt"], {}, "its start is"),
         (["ema-0.1-2.pt"], {"last": 1}, "takes no weights, ema or last"),
     ]:
         with pytest.raises(ValueError, match=message):

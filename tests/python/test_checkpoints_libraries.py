@@ -140,6 +140,71 @@ def test_rows_must_mean_the_same(settings, words, difference):
     assert average_checkpoints(["a/model.safetensors", "b/model.safetensors"], "out.safetensors").averaged
 
 
+def edit(file, *dropped, **changes):
+    config = json.loads(Path(file).read_text())
+    Path(file).write_text(json.dumps({key: config[key] for key in config if key not in dropped} | changes))
+
+
+@pytest.mark.parametrize("theta", [10_000, 500_000])
+def test_settings_are_compared_as_transformers_loads_them(theta):
+    for name in "ab":
+        transformers.LlamaModel(transformers.LlamaConfig(intermediate_size=8, **SMALL)).save_pretrained(name)
+    edit("a/config.json", "rope_parameters", "hidden_act", rope_theta=theta)
+    if theta == 10_000:
+        assert average_checkpoints(["a", "b"], "out").averaged
+        edit("b/config.json", hidden_act="relu")
+    with pytest.raises(
+        CheckpointError, match="hidden_act is 'silu'" if theta == 10_000 else "rope_theta is 500000"
+    ):
+        average_checkpoints(["a", "b"], "refused")
+
+
+def test_a_setting_that_no_library_can_fill_in_is_refused():
+    for name in "ab":
+        bert().save_pretrained(name)
+        edit(f"{name}/config.json", model_type="own", **{"a": {"window": 4}, "b": {}}[name])
+    with pytest.raises(CheckpointError, match="window is 4 and None, and transformers cannot load them"):
+        average_checkpoints(["a", "b"], "out")
+
+
+def test_what_loading_rewrites_or_adds_is_no_difference():
+    sizes = {"conv_dim": [4], "conv_kernel": [2], "conv_stride": [2], "num_conv_pos_embedding_groups": 2}
+    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes, **SMALL)).save_pretrained("b")
+    transformers.Wav2Vec2Model(
+        transformers.Wav2Vec2Config(**sizes, **SMALL, mask_time_prob=0.0)
+    ).save_pretrained("a")
+    rewrite("a", lambda name: name.replace("parametrizations.weight.original0", "weight_g"))
+    assert average_checkpoints(["a", "b"], "out").partial == ("masked_spec_embed",)
+
+    config = transformers.T5Config(d_model=8, d_ff=8, num_layers=1, vocab_size=9, tie_word_embeddings=False)
+    for name in "cd":
+        transformers.T5ForConditionalGeneration(config).save_pretrained(name)
+    edit("c/config.json", "scale_decoder_outputs", tie_word_embeddings=False)
+    assert average_checkpoints(["c", "d"], "t5").averaged
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+def test_a_tied_head_that_one_file_stores_as_a_copy(kind, order):
+    models = [gpt2() if kind == "gpt2" else bert("BertForMaskedLM") for _ in range(2)]
+    for model, name in zip(models, "ab", strict=True):
+        model.save_pretrained(name)
+    rewrite("a", str, **{name: tensor.clone() for name, tensor in models[0].state_dict().items()})
+    average_checkpoints(list(order), "out")
+    assert_mean(type(models[0]).from_pretrained("out"), *models)
+
+
+def test_a_pipelines_scheduler_must_mean_the_same():
+    diffusers = pytest.importorskip("diffusers")
+    for name, kind in (("a", diffusers.DDPMScheduler), ("b", diffusers.DDIMScheduler)):
+        diffusers.DDPMPipeline(unet(), kind()).save_pretrained(name)
+    edit("a/scheduler/scheduler_config.json", "prediction_type")
+    assert average_checkpoints(["a", "b"], "out").averaged
+    edit("b/scheduler/scheduler_config.json", prediction_type="v_prediction")
+    with pytest.raises(CheckpointError, match="prediction_type is 'epsilon' and 'v_prediction'"):
+        average_checkpoints(["a", "b"], "refused")
+
+
 def test_dtype_reaches_the_configuration():
     models = [gpt2().bfloat16() for _ in range(2)]
     for model, name in zip(models, "ab", strict=True):
@@ -209,6 +274,9 @@ def test_sentence_transformers_with_a_dense_layer():
     assert_mean(library.SentenceTransformer("out", device="cpu"), *models)
     with pytest.raises(CheckpointError, match="several sets of weights"):
         average_checkpoints(["a", "b"], "out.safetensors")
+    edit("a/1_Pooling/config.json", "pooling_mode", pooling_mode_cls_token=True)
+    with pytest.raises(CheckpointError, match="pooling_mode is"):
+        average_checkpoints(["a", "b"], "refused")
 
 
 def adapted(base, name, **settings):

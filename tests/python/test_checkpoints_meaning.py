@@ -241,3 +241,19 @@ def test_unequal_weights_on_16_bit_neighbours_are_unbiased(count):
     assert torch.equal(
         averaged(inputs[:2], weights=[3, 1], dtype="float32")["w"], 0.75 * start.float() + 0.25 * end.float()
     )
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_list_of_weights_is_listed_and_checksums_may_be_off(kind):
+    torch.serialization.set_crc32_options(False)
+    try:
+        for number in (1.0, 3.0):
+            weight = torch.full((2,), number)
+            torch.save(
+                {"model": {"weight": weight}, "ema": {"shadow_params": kind([weight + 1])}}, f"{number:g}.pt"
+            )
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert average_checkpoints(["1.pt", "3.pt"], "out.pt").copied == ("ema/shadow_params",)
+    assert torch.load("out.pt")["model"]["weight"].tolist() == [2, 2]
+    assert average_checkpoints(["1.pt", "3.pt"], "out.safetensors").left_out == ("ema/shadow_params",)

@@ -94,6 +94,26 @@ def test_a_replayed_graph_equals_eager_steps(form, dtype, bits):
     assert_identical(*results)
 
 
+@pytest.mark.parametrize("between", ["a new group", "a load"])
+def test_a_graph_keeps_to_the_live_scalars_and_rate(between):
+    weights = parameter(torch.randn(8), "cuda")
+    optimizer = optim.AdamWScheduleFree([weights], lr=torch.tensor(0.1, device="cuda"))
+    step(optimizer, torch.ones(8))
+    if between == "a load":
+        saved = optimizer.state_dict()
+        saved["param_groups"][0]["lr"] = torch.tensor(0.2)
+        optimizer.load_state_dict(saved)
+        assert optimizer.param_groups[0]["lr"].is_cuda
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    if between == "a new group":
+        optimizer.add_param_group({"params": parameter(torch.ones(2), "cuda")})
+    optimizer.step()
+    graph.replay()
+    assert optimizer.param_groups[0]["k"] == optimizer.state[weights]["step"] == 3
+
+
 @pytest.mark.real_gpu("it needs real streams")
 @storages
 def test_a_warm_step_runs_on_the_current_stream_with_no_wait(dtype, bits):

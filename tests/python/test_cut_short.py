@@ -85,3 +85,33 @@ def test_a_users_rule_that_has_changed_its_state_is_not_run_again():
     with pytest.raises(RuntimeError, match="cannot be finished"):
         optimizer.step()
     assert [param.item() for param in params] == [-1, 0]
+
+
+def test_a_gradient_that_was_not_clipped_with_the_others_is_refused(monkeypatch):
+    model, optimizer, _ = muon()
+    model[2].bias.grad = None
+    run_out_of_memory_in_the_second_batch(optimizer, monkeypatch)
+    with pytest.warns(match="middle of a step, which 1 of the 6"):
+        optimizer.state_dict()
+    model[2].bias.grad = torch.full_like(model[2].bias, torch.nan)
+    with pytest.raises(RuntimeError, match=r"cut short.*zero_grad"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_users_rule_may_reuse_its_buffers(mode):
+    class Thrifty(optim.Custom):
+        def init_state(self, weight, group):
+            return {"sum": torch.zeros_like(weight)}
+
+        def update(self, weight, grad, state, group):
+            state["sum"] = torch.add(state["sum"], grad.mul_(1), out=scratch[0])
+            return scratch[1].copy_(grad)
+
+    params = [parameter(torch.zeros(2, 2)) for _ in range(2)]
+    optimizer = Thrifty(params, lr=1)
+    params[0].grad, params[1].grad = torch.ones(2, 2)[:1].expand(2, 2), torch.full((2, 2), 10.0)
+    with mode():
+        scratch = torch.empty(2, 2, 2)
+        optimizer.step()
+    assert [(one["weight"].mean(), one["sum"].mean()) for one in snapshot(optimizer)] == [(-1, 1), (-10, 10)]

@@ -1,5 +1,6 @@
 """Several ranks, compared with one unsharded process."""
 
+import contextlib
 import copy
 import io
 import math
@@ -25,6 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 import thalweg
 from forms import FORMS, assert_identical, parameter
 from thalweg import optim
+from thalweg._engine.seed import seed_of
 
 
 def network(dtype=torch.float32):
@@ -49,11 +51,11 @@ def whole(tensors):
 
 def everything(model, optimizer, average=None):
     result = {"weights": whole(dict(model.named_parameters()))}
-    state = optimizer.state_dict()["state"]
+    saved = optimizer.state_dict()
+    result["formats"] = [group.get("thalweg_format", 0) for group in saved["param_groups"]]
     for number, name in enumerate(result["weights"]):
-        result[name] = {
-            k: v.short() if v.dtype == torch.int32 else v for k, v in whole(state.get(number, {})).items()
-        }
+        state = {k: v for k, v in saved["state"].get(number, {}).items() if k != "noise_seed"}
+        result[name] = {k: v.short() if v.dtype == torch.int32 else v for k, v in whole(state).items()}
     return result | ({} if average is None else {"average": whole(average.state_dict()["weights"])})
 
 
@@ -136,7 +138,10 @@ def _on_meshes(mesh_shape, all_placements, dtype, bits):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as collective:
             for optimizer in optimizers:
                 optimizer.step()
-        assert collective.call_count == mesh.ndim
+        assert collective.call_count == mesh.ndim or (seed, bits) == (
+            0,
+            8,
+        )  # The first step also agrees on a seed.
         assert_identical(*(optimizer.grad_norm for optimizer in optimizers))
     assert [optimizer.skipped_steps for optimizer in optimizers] == [1, 1]
     return list(map(everything, models, optimizers, averages))
@@ -201,12 +206,20 @@ def _zero(bits):
     assert_identical(model.state_dict(), alone.state_dict())
 
     zero, single = make(grad_norm_group=dist.group.WORLD), optim.AdamW(alone.parameters(), **options)
-    averages = thalweg.SWA(model, zero), thalweg.SWA(alone, single)
+    averages, noise = (thalweg.SWA(model, zero), thalweg.SWA(alone, single)), [None]
     for seed in range(5):
         for one, optimizer in ((model, zero), (alone, single)):
             give_gradients(one.parameters(), seed)
             one[2].bias.grad *= math.nan if seed == 1 else 1
-            optimizer.step()
+            with (
+                mock.patch("zlib.crc32", return_value=noise[0])
+                if optimizer is single
+                else contextlib.nullcontext()
+            ):
+                optimizer.step()
+            if optimizer is zero and seed == 0:  # The reference gets the seed of the rank with the matrix.
+                noise = [seed_of(zero.optim.param_groups[0])]
+                dist.broadcast_object_list(noise)
         if seed == 2:
             zero.consolidate_state_dict(0)
             saved = [io.BytesIO()]

@@ -128,8 +128,44 @@ def test_groups_of_transformers_models():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     mixtral = transformers.MixtralConfig(**sizes, num_key_value_heads=2, vocab_size=50, num_local_experts=3)
     kinds = kinds_in(transformers.MixtralForCausalLM(mixtral))
-    assert named(kinds, "table") == {"embed_tokens", "lm_head"}
+    assert named(kinds, "table") == {"embed_tokens", "gate", "lm_head"}
     assert named(kinds, "stack") == {"experts.gate_up_proj", "experts.down_proj"}
+
+
+def test_what_is_not_known_to_be_a_hidden_map_goes_to_adamw():
+    transformers, peft, diffusers = map(pytest.importorskip, ("transformers", "peft", "diffusers"))
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "vocab_size": 50}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    kinds = kinds_in(transformers.MambaForCausalLM(transformers.MambaConfig(**sizes)))
+    assert {"mixer.A_log", "conv1d"} <= named(kinds, "table") | named(kinds, "vector")
+
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads))
+    kinds = kinds_in(peft.get_peft_model(llama, peft.LoraConfig(trainable_token_indices=[1, 2])))
+    assert {kind for name, kind in kinds.items() if "lora_" in name} == {"matrix"}
+    assert {kind for name, kind in kinds.items() if "trainable_tokens" in name} == {"table"}
+
+    sides = {"attention_head_dim": 4, "num_attention_heads": 2, "cross_attention_dim": 8, "sample_size": 4}
+    kinds = kinds_in(diffusers.PixArtTransformer2DModel(num_layers=1, **sides))
+    assert {
+        kind for name, kind in kinds.items() if name.endswith(("scale_shift_table", "proj_out.weight"))
+    } == {"table"}
+
+    oss = transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes, **heads, num_local_experts=2))
+    experts = next(group for group in optim.muon_groups(oss) if group.get("stacked"))
+    assert (experts["transposed"], len(experts["params"])) == (True, 2)
+
+
+def test_the_split_can_be_printed_and_changed():
+    block = nn.ModuleDict(
+        {"router": nn.Linear(8, 4), "experts": nn.ParameterDict({"w": torch.ones(4, 8, 8)})}
+    )
+    model = nn.Sequential(nn.Linear(8, 8), block, nn.Linear(8, 2))
+    assert named(kinds_in(model), "table") == {"experts.w", "2"}
+    kinds = kinds_in(model, include="*.experts.*", exclude=["*.router.*"])
+    assert (named(kinds, "stack"), named(kinds, "table")) == ({"experts.w"}, {"router", "2"})
+    assert "AdamW: 272 parameters\n  1.experts.w" in str(optim.muon_groups(model))
+    with pytest.raises(ValueError, match="no parameter's name matches 'gate'"):
+        optim.muon_groups(model, exclude="gate")
 
 
 def test_groups_of_a_vision_transformer():

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -158,3 +159,23 @@ def _prodigy_under_zero():
 
 def test_prodigy_under_zero(ranks):
     ranks.run(2, _prodigy_under_zero)
+
+
+def _in_backward_with_uneven_shards():
+    results = []
+    for early in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(5, 5, bias=False) for _ in range(3)))
+        for layer in (*model, model):
+            fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+        optimizer = optim.Adafactor(model.parameters())
+        if early:
+            thalweg.step_in_backward(model, optimizer, bucket_bytes=60)  # One shard has 60, and one 40.
+        model(torch.ones(5)).sum().backward()
+        optimizer.step()
+        results.append(weights_of(model))
+    assert_identical(*results)
+
+
+def test_ranks_agree_on_the_buckets(ranks):
+    ranks.run(2, _in_backward_with_uneven_shards)

@@ -34,7 +34,9 @@ def squared_norm(model):
 
 
 def network(dropout=0.0):
-    return nn.Sequential(nn.Linear(4, 6), nn.Dropout(dropout), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 1))
+    model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(dropout), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 1))
+    model[2].running_mean.normal_(std=0.1)  # Or it would count as frozen.
+    return model
 
 
 def loss(model):
@@ -86,6 +88,30 @@ def test_batch_norm_is_recomputed_as_pytorch_does(device):
         model.load_state_dict(plane.point(surface.x[column], surface.y[row]))
         torch.optim.swa_utils.update_bn(batches, model, device)
         assert value == pytest.approx(loss(model.eval()).item(), rel=1e-4)
+
+
+def test_batch_norm_that_was_frozen_from_the_start_stays_so():
+    anchors = [network() for _ in range(3)]
+    for anchor in anchors:
+        anchor[2].reset_running_stats()
+    surface = Plane(*anchors).evaluate(network(), loss, 2, bn_loader=[DATA])
+    assert [one.values["loss"] for one in surface.markers] == [loss(one.eval()).item() for one in anchors]
+
+
+def test_a_buffer_that_has_bent_a_fitted_plane_is_named():
+    model = Vector(0, 0, 0)
+    model.register_buffer("queue", torch.zeros(50))
+    run = [{"w": torch.tensor([i, i * i / 20, 0]).double(), "queue": torch.randn(50)} for i in range(6)]
+    with pytest.raises(ValueError, match=r"in the model's buffers.*exclude=\['queue'\]"):
+        Plane.fit(run).evaluate(model, squared_norm, 2)
+    assert Plane.fit(run, exclude=["queue"]).evaluate(model, squared_norm, 2).markers[1].values["loss"] > 1
+
+
+def test_rounding_noise_is_no_second_axis():
+    start, way, bend = torch.randn(3, 4000)
+    with pytest.raises(ValueError, match="lie on a line"):
+        Plane.fit([{"w": (start + i * way / 10).bfloat16()} for i in range(3)])
+    assert Plane.fit([{"w": (start + i * way / 10 + i % 2 * bend / 50).bfloat16()} for i in range(3)])
 
 
 def test_batch_norm_needs_a_choice():

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from thalweg._engine.pinned import pinned_zeros
-from thalweg._engine.tensors import local, working_dtype
+from thalweg._engine.tensors import is_capturing, local, working_dtype
 
 _dropped_in_a_capture: list[object] = []
 
@@ -40,6 +40,8 @@ class Accumulators:
                 )
             self.accumulators[index] = None
         if not self._fits(index):
+            if is_capturing(self.params[index]):
+                raise RuntimeError("the average is new: call opt.step() once before capturing a CUDA graph")
             with torch.inference_mode(mode=False):
                 for number, new in self._made_with(index).items():
                     if (old := self.accumulators[number]) is not None and not old.is_meta:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from thalweg import _core
 
+_SPARE_ROWS = 256
+
 
 class Scalars:
     """The engine advances them on its own device, and the groups show them.
@@ -19,6 +21,7 @@ class Scalars:
         self.names = names
         self._shared = shared
         self._numbers = torch.empty(0, dtype=torch.float64, device="cpu")
+        self._rooms = [self._numbers]
         self._shown: list[list[Any]] = []
 
     def _in(self, groups: list[dict[str, Any]]) -> list[list[Any]]:
@@ -34,11 +37,15 @@ class Scalars:
             numbers = torch.tensor(
                 [[*map(float, row), *padding] for row in rows], dtype=torch.float64, device="cpu"
             )
-            if (self._numbers.shape, self._numbers.device) == (numbers.shape, device):
-                self._numbers.copy_(numbers)  # A captured graph has its address.
-            else:
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("call opt.step() once before capturing a CUDA graph")
+            # A captured graph has their address, so there is room for more groups, and none is ever freed.
+            if self._rooms[-1].device != device or len(self._rooms[-1]) < len(rows):
                 with torch.inference_mode(mode=False):
-                    self._numbers = numbers.to(device, copy=True)
+                    self._rooms.append(
+                        numbers.new_zeros(len(rows) + _SPARE_ROWS, _core.MAX_SCALARS).to(device)
+                    )
+            self._numbers = self._rooms[-1][: len(rows)].copy_(numbers)
         return self._numbers
 
     def show(self, groups: list[dict[str, Any]]) -> None:

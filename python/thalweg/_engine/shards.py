@@ -15,6 +15,13 @@ def sharded_dims(param: Any) -> set[int]:
     return {placement.dim % param.ndim for placement in param.placements if hasattr(placement, "dim")}
 
 
+def shard_bytes(param: Any) -> int:
+    """The mean size of its shards, which is the same on all ranks."""
+    pairs = zip(param.device_mesh.shape, param.placements, strict=True) if is_sharded(param) else ()
+    shards = math.prod(size for size, placement in pairs if not placement.is_replicate())
+    return int(param.numel() * param.itemsize // shards)
+
+
 def may_quantize(param: Any) -> bool:
     """Whether every shard holds whole 8-bit blocks. The answer is the same on all ranks."""
     if param.ndim < 2 or param.is_complex() or not _core.worth_quantizing(param.shape):

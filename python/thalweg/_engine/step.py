@@ -44,6 +44,8 @@ class Follower(Protocol):
 
 
 class Unfinished(Protocol):
+    step: "Step"
+
     def abandon(self, *, quietly: bool = False) -> None:
         """Give up the rest of a step, and say so if part of it has been taken."""
 
@@ -66,6 +68,10 @@ class Stepper:
         self.in_backward: Callable[[], None] | None = None
         """While parameters are stepped in backward, this takes the place of the optimizer's step."""
         self.steps_in_backward = 0
+        self.is_ahead = False
+        """The step for the last backward pass is complete, although `step()` may yet be called for it."""
+        self.needs_seed = True
+        """Whether empty state means a first step. It does not for a rule that keeps none."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stepper, ()
@@ -169,7 +175,7 @@ class Step:
             self._core.release()
 
     def abandon(self) -> None:
-        """Leave the other parameters as they are. The averages do not count this step."""
+        """Leave the other parameters as they are. What was stepped stays in the averages, uncounted."""
         self._core.abandon()
         self._core.release()
 
@@ -242,6 +248,7 @@ class Step:
 
     def _initialize(self, number: int, param: Tensor) -> None:
         realign(param)
+        self.stepper.needs_seed = True
         try:
             if is_sharded(param):
                 norm = self.stepper.norm

@@ -39,3 +39,26 @@ def mark_written(*tensors: Tensor) -> None:
 def is_capturing(tensor: Tensor) -> bool:
     """Whether work on this tensor now goes into a CUDA graph."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is real floating-point numbers, in memory that the engine can read."""
+    is_plain = _core.kind_of(type(tensor)) is _core.Kind.plain and tensor.layout == torch.strided
+    is_real = tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_neg()
+    return (
+        is_plain
+        and is_real
+        and tensor.device.type in ("cpu", "cuda")
+        and (tensor.data_ptr() != 0 or not tensor.numel())
+    )
+
+
+def has_gradient(param: Tensor) -> bool:
+    """A warm-up may start at lr = 0, as a dummy step does, but not with only zeros."""
+    return param.grad is not None and bool(local(param.grad).any())
+
+
+def may_be_dummy_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether this could be the step with which torch.distributed.checkpoint creates state."""
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return not optimizer.state and all(not getattr(lr, "is_cuda", False) and lr == 0 for lr in rates)

@@ -2,15 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
-import torch
 from torch import Tensor
 
-from thalweg import _core
 from thalweg._compat import version_of
 from thalweg._engine.kernels import Kernels
-from thalweg._engine.tensors import is_capturing, local
-
-_DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
+from thalweg._engine.tensors import is_capturing, is_dense, local
 
 
 class Watch:
@@ -29,17 +25,10 @@ class Watch:
         for name, tensor in tensors.items():
             version, before = self._seen.get(name, (-1, None))
             if (closely or version != version_of(tensor)) and not is_capturing(tensor):
-                now = self._kernels.fingerprint(tensor) if _can_be_read(local(tensor)) else None
+                now = self._kernels.fingerprint(tensor) if is_dense(local(tensor)) else None
                 self._seen[name] = version_of(tensor), now
                 names += [name] if before is not None and now is not None and now != before.to(now) else []
         return names
 
     def keep_only(self, names: Collection[str]) -> None:
         self._seen = {name: seen for name, seen in self._seen.items() if name in names}
-
-
-def _can_be_read(shard: Tensor) -> bool:
-    is_dense = _core.kind_of(type(shard)) is _core.Kind.plain and shard.layout == torch.strided
-    return (
-        is_dense and shard.dtype in _DTYPES and shard.device.type in ("cpu", "cuda") and shard.data_ptr() != 0
-    )

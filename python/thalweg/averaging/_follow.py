@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from thalweg._compat import not_compiled
 from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.step import stepper_of
-from thalweg._engine.tensors import local
+from thalweg._engine.tensors import has_gradient, may_be_dummy_step
 from thalweg.averaging._tracked import Tracked
 
 
@@ -66,7 +66,7 @@ class Following:
             stepper.followers.discard(self)
 
     def part_in_step(self, optimizer: Optimizer) -> Accumulators | None:
-        if self._reference() is None or (_may_be_dummy_step(optimizer) and not _has_gradient(optimizer)):
+        if self._reference() is None or (may_be_dummy_step(optimizer) and not _has_gradient(optimizer)):
             return None
         self._note_step(optimizer)
         return self._average._plan(forced=False)
@@ -107,7 +107,7 @@ class Following:
 
     def _expect(self, optimizer: Optimizer) -> None:
         self._average._check_not_applied("step the optimizer")
-        self._stepping, self._may_be_dummy = id(optimizer), _may_be_dummy_step(optimizer)
+        self._stepping, self._may_be_dummy = id(optimizer), may_be_dummy_step(optimizer)
         self._skipped_before = _skipped_steps(optimizer)
 
     def after(self, optimizer: Optimizer) -> None:
@@ -134,16 +134,8 @@ def _inside(wrapper: Optimizer, around: tuple[Optimizer, ...] = ()) -> Iterator[
                 yield from _inside(one, (wrapper, *around))
 
 
-def _may_be_dummy_step(optimizer: Optimizer) -> bool:
-    """Whether this could be the step with which torch.distributed.checkpoint creates state."""
-    rates = (group.get("lr") for group in optimizer.param_groups)
-    return not optimizer.state and all(not getattr(lr, "is_cuda", False) and lr == 0 for lr in rates)
-
-
 def _has_gradient(optimizer: Optimizer) -> bool:
-    """A warm-up may start at lr = 0 too, but not with gradients that are all zero."""
-    grads = (param.grad for group in optimizer.param_groups for param in group["params"])
-    return any(grad is not None and local(grad).any() for grad in grads)
+    return any(has_gradient(param) for group in optimizer.param_groups for param in group["params"])
 
 
 def _skipped_steps(optimizer: Optimizer) -> Tensor | None:

@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thalweg.checkpoints._unknown_factors import REMEDY
 from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, Entry, all_equal
 from thalweg.checkpoints.formats.folder import config_of
 
-_DOWN = re.compile(r"(?P<module>.*?)(?P<down>lora_A|lora_embedding_A|lora[._]down)(?P<rest>(\.[^.]+){0,2})")
-_OTHER_FACTORS = re.compile(
-    r"(?<![^.])(lora_(E|magnitude_vector|B\.bias)|dora_scale|(hada|lokr|vera|oft|boft|vblora|hra)_\w+)(?![^.])"
+_DOWN = re.compile(
+    r"(?P<module>.*?)(?P<down>lora_A|lora_a(?=\.weight$)|lora_embedding_A|lora\d*[._]down)(?P<rest>(\.[^.]+){0,2})"
 )
 _LINEAR_KINDS = "LORA", "IA3", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "LN_TUNING", "TRAINABLE_TOKENS"
-_MERGE = "merge each adapter into its base, and average those"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -54,18 +53,22 @@ class Adapters:
         self._squares: dict[str, tuple[float, float]] = {}
         self._check_kind()
         for name in checkpoints[like].entries:
-            down = re.sub("(lora[._])up", r"\1down", re.sub("(lora_(embedding_)?)B", r"\1A", name))
+            down = re.sub(r"(lora\d*[._])up", r"\1down", re.sub("(lora_(embedding_)?)B", r"\1A", name))
             if _DOWN.fullmatch(down) and down not in checkpoints[like].entries:
                 raise CheckpointError(
                     f"{checkpoints[like].label}: lacks tensor {down!r}, a factor of an adapter"
                 )
         self.factors: dict[str, Entry] = {}
+        self.linear: set[str] = set()
+        """Factors that are to be averaged like any other tensor."""
         self.config: dict[str, Any] = {}
         """The settings that the output must have."""
         self._like = None if has_config and self._configs[like] else like
         found = [match for name in checkpoints[like].entries if (match := _DOWN.fullmatch(name))]
         ranks = {
-            match["module"].rstrip("."): self._add(match) for match in found if len(checkpoints) > 1 or rank
+            match["module"].rstrip("."): self._add(match)
+            for match in found
+            if list(coefficients) != [1] or rank
         }
         if self.factors and self._like is None:
             usual = max(ranks.values())
@@ -95,24 +98,27 @@ class Adapters:
             zip(self._checkpoints, self._configs, strict=True) if len(self._checkpoints) > 1 else ()
         ):
             start = config.get("init_lora_weights")
-            odd = [f"tensor {name!r}" for name in checkpoint.entries if _OTHER_FACTORS.search(name)]
-            odd += (
+            odd = (
                 [f"peft_type {kind}"]
                 if (kind := config.get("peft_type", "LORA")) not in _LINEAR_KINDS
                 else []
             )
             odd += [f"init_lora_weights {start}"] if re.match("pissa|olora|corda|loftq", str(start)) else []
-            odd += ["target_parameters"] if config.get("target_parameters") else []
+            odd += [key for key in ("target_parameters", "use_dora", "lora_bias") if config.get(key)]
             if odd:
                 raise CheckpointError(
                     f"{checkpoint.label}: is an adapter whose mean cannot be stored as one "
-                    f"({odd[0]}); {_MERGE}"
+                    f"({odd[0]}); {REMEDY}"
                 )
 
     def _add(self, found: re.Match[str]) -> int:
         """Return the pair's rank in the output."""
         down = found[0]
-        up = found["module"] + found["down"].replace("_A", "_B").replace("down", "up") + found["rest"]
+        up = (
+            found["module"]
+            + found["down"].replace("_A", "_B").replace("_a", "_b").replace("down", "up")
+            + found["rest"]
+        )
         for checkpoint in self._checkpoints:
             for name in (name for name in (down, up) if name not in checkpoint.entries):
                 raise CheckpointError(f"{checkpoint.label}: lacks tensor {name!r}, a factor of an adapter")
@@ -121,9 +127,11 @@ class Adapters:
             fits = len(a.shape) > 1 < len(b.shape) and a.shape[0] == b.shape[1] == b.numel // max(
                 b.shape[0], 1
             )
+            # Bare parameters may be stored (in, rank) and (rank, out), which fits too where in equals out.
+            fits = fits and (bool(found["rest"]) or "embedding" in found["down"] or a.shape[0] <= a.shape[1])
             if not fits or (a.shape[1:], b.shape[0]) != (downs[0].shape[1:], ups[0].shape[0]):
                 raise CheckpointError(
-                    f"{a.source}: the factors {down!r} and {up!r} have shapes that do not fit; {_MERGE}"
+                    f"{a.source}: the factors {down!r} and {up!r} have shapes that do not fit; {REMEDY}"
                 )
         scales = self._scales(found["module"], [entry.shape[0] for entry in downs])
         rank = sum(entry.shape[0] for entry in downs)
@@ -135,6 +143,7 @@ class Adapters:
             and (all_equal(downs) or all_equal(ups))
             and math.isclose(sum(self._coefficients), 1)
         ):
+            self.linear |= {down, up}
             return rank  # With one factor frozen, the mean of the other is exact.
         elif self._rank != (rank := downs[self._like].shape[0]):
             raise CheckpointError(
@@ -144,6 +153,8 @@ class Adapters:
             )
         else:
             scales = [scale / scales[self._like] for scale in scales]
+        if (alpha := f"{found['module']}alpha") in self._checkpoints[-1].entries:
+            self.factors[alpha] = self._checkpoints[-1].entries[alpha]  # All have the same.
         weights = tuple(
             scale * coefficient for scale, coefficient in zip(scales, self._coefficients, strict=True)
         )
@@ -167,7 +178,7 @@ class Adapters:
         if len(set(ranks)) > 1 or len(settings) > 1 or len(stated) > 1 or (alphas and not all_equal(alphas)):
             raise CheckpointError(
                 f"the adapters' ranks or alphas differ at {module!r}, and not all have an "
-                f"adapter_config.json; {_MERGE}"
+                f"adapter_config.json; {REMEDY}"
             )
         return [stated.pop() if stated else 1.0] * len(ranks)
 

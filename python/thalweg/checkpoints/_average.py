@@ -12,7 +12,7 @@ from thalweg.checkpoints._output import Output, check_output, is_folder, is_torc
 from thalweg.checkpoints._plan import Plan, open_sets, twins_of, without
 from thalweg.checkpoints._recipe import Recipe, make_recipe
 from thalweg.checkpoints._report import AverageSummary, summary_of
-from thalweg.checkpoints.formats.settings import check_vocabularies
+from thalweg.checkpoints.formats.settings import check_folders
 
 _DTYPES = {
     "float64": torch.float64,
@@ -37,6 +37,7 @@ def average_checkpoints(
     exclude: Sequence[str] = (),
     dtype: torch.dtype | str | None = None,
     rank: int | None = None,
+    elementwise: bool = False,
     force: bool = False,
     progress: bool = True,
 ) -> AverageSummary:
@@ -57,6 +58,8 @@ def average_checkpoints(
         exclude: Shell-style patterns for the names of tensors to leave out.
         dtype: That of the output's floating-point tensors. By default, the inputs'.
         rank: For LoRA adapters, truncate their mean to this rank. By default it is exact.
+        elementwise: Average an adapter's tensors one by one, as an EMA does. That suits nearby checkpoints
+            of one run.
         force: Replace an existing output.
         progress: Show a bar on stderr, if that is a terminal.
 
@@ -85,7 +88,15 @@ def average_checkpoints(
         newest_last=is_torch_file(Path(output)),
     )
     return write_average(
-        recipe, Path(output), key=key, exclude=exclude, dtype=dtype, rank=rank, force=force, progress=progress
+        recipe,
+        Path(output),
+        key=key,
+        exclude=exclude,
+        dtype=dtype,
+        rank=rank,
+        elementwise=elementwise,
+        force=force,
+        progress=progress,
     )
 
 
@@ -97,6 +108,7 @@ def write_average(
     exclude: Sequence[str],
     dtype: torch.dtype | str | None,
     rank: int | None,
+    elementwise: bool,
     force: bool,
     progress: bool,
 ) -> AverageSummary:
@@ -115,13 +127,14 @@ def write_average(
             f"{path}: an output folder takes its configuration from an input folder, and there is none; "
             "for one file, end the name with .safetensors or .pt"
         )
-    check_vocabularies([checkpoint.folder for checkpoint in sets[0] if checkpoint.folder is not None])
+    check_folders([checkpoint.folder for checkpoint in sets[0] if checkpoint.folder is not None])
     sets = without(sets, [exclude] if isinstance(exclude, str) else exclude)
-    averages = [Plan(each, recipe, like, dtype, rank, path) for each in sets]
+    elementwise = elementwise or recipe.sigma_rel is not None  # It stands for an EMA.
+    averages = [Plan(each, recipe, like, dtype, rank, path, elementwise=elementwise) for each in sets]
     for twin in averages[1:] if is_torch_file(path) else ():
         twin.prefix = f"{twin.section.template.key}/"
     if rank is not None and not any(average.adapters.factors for average in averages):
-        raise ValueError("rank is for LoRA adapters, and the inputs hold none")
+        raise ValueError("rank is for LoRA adapters, and the inputs hold none, or are averaged elementwise")
 
     output = Output(path, sets[0][like].folder if is_folder(path) else None)
     sections = [average.section for average in averages]

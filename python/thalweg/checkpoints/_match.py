@@ -1,12 +1,13 @@
 """Checking that checkpoints are of one model."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
 from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, all_equal
 from thalweg.checkpoints.formats.folder import config_of
 from thalweg.checkpoints.formats.names import is_dropped_on_loading, rename_like
-from thalweg.checkpoints.formats.settings import check_settings, check_vocabularies
+from thalweg.checkpoints.formats.settings import check_folders, check_settings
 
 
 def match_checkpoints(checkpoints: Sequence[Checkpoint], like: int = -1) -> list[Checkpoint]:
@@ -28,7 +29,7 @@ def match_checkpoints(checkpoints: Sequence[Checkpoint], like: int = -1) -> list
         ['weight', 'bias']
     """
     check_settings(checkpoints)
-    check_vocabularies([checkpoint.folder for checkpoint in checkpoints if checkpoint.folder is not None])
+    check_folders([checkpoint.folder for checkpoint in checkpoints if checkpoint.folder is not None])
     return match_tensors(checkpoints, like)
 
 
@@ -67,14 +68,20 @@ def _with_heads(checkpoints: Sequence[Checkpoint], like: int) -> list[Checkpoint
         return list(checkpoints)
     checkpoints = _tied_alike(checkpoints, [tie for one in checkpoints for tie in _hidden_ties(one, shared)])
     shared = set.intersection(*(set(checkpoint.entries) for checkpoint in checkpoints))
-    body = {name.partition(".")[0] for name in shared} - {
-        "cls",
-        "lm_head",
-    }  # These hold several, or a tied one.
+    body = {name.partition(".")[0] for name in shared} - {"cls", "lm_head"}  # Each holds several heads.
+    unshared = {
+        name: entry for one in checkpoints for name, entry in one.entries.items() if name not in shared
+    }
+    shapes = collections.Counter(
+        entry.shape for name, entry in unshared.items() if name.partition(".")[0] in body
+    )
 
     def may_lack(name: str) -> bool:
-        parts = name.split(".")
-        return parts[0] not in body or "pooler" in parts[:2] or is_dropped_on_loading(name)
+        parts, entry = name.split("."), unshared[name]
+        # A mask token, which loading makes if a file lacks it. Two of one shape could be one that was
+        # renamed.
+        is_token = "mask" in parts[-1] and entry.shape[-1:] == (entry.numel,) and shapes[entry.shape] == 1
+        return parts[0] not in body or "pooler" in parts[:2] or is_dropped_on_loading(name) or is_token
 
     wanted = checkpoints[like].entries
     result = []

@@ -16,6 +16,7 @@ from thalweg.checkpoints._combine import Column, Section
 from thalweg.checkpoints._match import match_tensors, renamed_like
 from thalweg.checkpoints._output import is_folder, is_torch_file
 from thalweg.checkpoints._recipe import Recipe
+from thalweg.checkpoints._unknown_factors import check_no_factors
 from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, Entry
 from thalweg.checkpoints.formats.folder import parts_of
 from thalweg.checkpoints.formats.open import is_model_folder, open_checkpoint, open_part
@@ -74,26 +75,35 @@ class Plan:
         dtype: torch.dtype | None,
         rank: int | None,
         path: Path,
+        *,
+        elementwise: bool,
     ) -> None:
         template, in_folder = checkpoints[like], is_folder(path)
         self.like, self.original, self.dtype = like, template, dtype
         part = template.part if in_folder else None
         self.prefix = "" if part is None or (part.place == Path() and part.variant is None) else f"{part}:"
-        check_settings(checkpoints, but_scale=True)
+        check_settings(checkpoints, but_scale=not elementwise)
         checkpoints = [renamed_like(checkpoint, template) for checkpoint in checkpoints]
-        # An EMA averages each of an adapter's factors, so one that is chosen afterwards must too.
-        factored = checkpoints if recipe.sigma_rel is None else [_keeping(one, ()) for one in checkpoints]
-        self.adapters = Adapters(factored, recipe.coefficients, like, rank, has_config=in_folder)
+        bare = [dataclasses.replace(_keeping(one, ()), part=None) for one in checkpoints]
+        self.adapters = Adapters(
+            bare if elementwise else checkpoints, recipe.coefficients, like, rank, has_config=in_folder
+        )
         factors = self.adapters.factors
         self.checkpoints = match_tensors(
             [_keeping(c, c.entries.keys() - factors.keys()) for c in checkpoints], like
         )
+        if not elementwise and recipe.coefficients != (1,):
+            others = [_keeping(c, c.entries.keys() - self.adapters.linear) for c in self.checkpoints]
+            check_no_factors(others, is_mean=math.isclose(math.fsum(recipe.coefficients), 1))
         matched = self.checkpoints[like]
         dtype = dtype if part is None or part.variant is None else None  # A variant is named after its dtype.
         # In a `torch.save` file all of a tied weight's names lead to one record.
         models = [matched] if in_folder else [] if is_torch_file(path) else self.checkpoints
         columns, implied = _columns(self.checkpoints, recipe.coefficients, models, dtype)
-        columns += [Column(name, (entry,), (1.0,), Role.weight, dtype) for name, entry in factors.items()]
+        columns += [
+            Column(name, (entry,), (1.0,), Role.weight if entry.shape else Role.derived, dtype)
+            for name, entry in factors.items()
+        ]
         metadata = _shared_metadata(checkpoints) | {"format": "pt", RECORD_KEY: _record(recipe, checkpoints)}
         kinds = {
             column.dtype

@@ -76,7 +76,11 @@ def summary_of(
         coefficients=recipe.coefficients,
         repeats=recipe.repeats,
         averaged=names(lambda column: column.averaged),
-        copied=(*names(lambda column: not column.averaged), *unaveraged),
+        copied=(
+            *names(lambda column: not column.averaged),
+            *unaveraged,
+            *(original.lists if is_copy else ()),
+        ),
         promoted=names(lambda column: len(column.dtypes) > 1 and averages[0].dtype is None),
         partial=tuple(
             dict.fromkeys(prefix + name for prefix, one in inputs for name in sorted(one.borrowed))
@@ -88,6 +92,12 @@ def summary_of(
             dict.fromkeys(
                 [
                     *(prefix + name for prefix, one in inputs for name in one.left_out if name not in kept),
+                    *(
+                        name
+                        for _, one in inputs
+                        for name in one.lists
+                        if not (is_copy and name in original.lists)
+                    ),
                     *left_out,
                 ]
             )

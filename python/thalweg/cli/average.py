@@ -49,6 +49,9 @@ def average(
         str | None, typer.Option(help="That of the output: float32, bfloat16, float16 or float64.")
     ] = None,
     rank: Annotated[int | None, typer.Option(help="Truncate the mean of LoRA adapters to this rank.")] = None,
+    elementwise: Annotated[
+        bool, typer.Option("--elementwise", help="Average an adapter's tensors one by one, as an EMA does.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors.")] = False,
 ) -> None:
@@ -73,6 +76,7 @@ def average(
         exclude=exclude or (),
         dtype=dtype,
         rank=rank,
+        elementwise=elementwise,
         force=force,
         progress=not quiet,
     )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from thalweg._engine.seed import choose_seed
 from thalweg._engine.state import Group, ParamState
 from thalweg.optim._base import Optimizer
 from thalweg.optim._options import Shared
@@ -60,6 +61,7 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
+        choose_seed(self.param_groups, needs_gradient=False)
         for group in self.param_groups:
             for param in group["params"]:
                 if param.device.type in ("cpu", "cuda") and (param.is_floating_point() or param.is_complex()):

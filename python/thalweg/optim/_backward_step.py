@@ -1,5 +1,6 @@
 """One step that is taken in buckets, as its gradients arrive."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thalweg import _compat
+from thalweg._engine.shards import shard_bytes
 from thalweg._engine.step import Step
 from thalweg._engine.tensors import is_capturing, is_sharded, local
 from thalweg.optim._cut_short import abandon
@@ -71,7 +73,7 @@ class BackwardStep:
             # FSDP2 has offloaded it, and in PyTorch 2.10 and 2.11 has not waited for the copy.
             torch.cuda.current_stream().synchronize()
         self._bucket += self._ready_with(param)
-        self._bytes += local(param).nbytes
+        self._bytes += shard_bytes(param)  # Ranks must agree on the buckets, or their collectives differ.
         if self._bytes >= (
             BUCKET_BYTES["cuda" if shard.is_cuda else "cpu"] if self._limit is None else self._limit
         ):
@@ -123,13 +125,13 @@ class BackwardStep:
     def _free(self, param: Any) -> None:
         param.grad = freed = freed_like(param.grad, self._label(param), self._errors)
         self._held[id(param)], self._stepped[id(param)] = (param, freed), param
-        if id(param) in self.step.fallen_back:
-            self._versions[param.device, id(param)] = param, _version(param)
-            return
         # Views of one buffer may share a version, so the last of them to be stepped stands for all.
-        self._versions[param.device, local(param).untyped_storage().data_ptr()] = param, _version(param)
-        if self._reads_weights and not is_capturing(param):
+        self._versions[param.device, self._memory_of(param)] = param, _version(param)
+        if self._reads_weights and not (is_capturing(param) or id(param) in self.step.fallen_back):
             self._fingerprints.append((param, self.step.stepper.kernels.fingerprint(param)))
+
+    def _memory_of(self, param: Tensor) -> int:
+        return id(param) if id(param) in self.step.fallen_back else local(param).untyped_storage().data_ptr()
 
     def finish(self, groups: list[dict[str, Any]], zeroed: list[Tensor]) -> list[Tensor]:
         """Step the rest, and return all that had a gradient. Any of `zeroed` that has none gets zeros."""
@@ -138,7 +140,7 @@ class BackwardStep:
         except RuntimeError:
             self.abandon(quietly=True)
             raise
-        for param in (param for param in zeroed if param.grad is None):
+        for param in (param for param in zeroed if param.grad is None and param.requires_grad):
             param.grad = (
                 torch.zeros_like(param) if is_sharded(param) else param.new_zeros(()).expand_as(param)
             )
@@ -152,6 +154,8 @@ class BackwardStep:
         if not self.step.has_begun:
             self.step.begin()
         self.step.end()
+        if self.step.fallen_back:  # The engine has not seen those gradients.
+            self.step.stepper.report[1:].fill_(math.nan)
         self.step.stepper.unfinished = None
         return list(params.values())
 
@@ -162,7 +166,11 @@ class BackwardStep:
                 f"{_TOO_LATE}"
             )
         fingerprint = self.step.stepper.kernels.fingerprint
-        written = [param for param, version in self._versions.values() if _version(param) != version]
+        written = [
+            param
+            for (_, memory), (param, version) in self._versions.items()
+            if _version(param) != version or self._memory_of(param) != memory
+        ]
         for param in written or (
             param for param, before in self._fingerprints if fingerprint(param) != before
         ):
@@ -170,7 +178,7 @@ class BackwardStep:
         if list(map(id, groups)) != list(map(id, self.step.groups)):
             refuse(f"when the parameter groups are changed {_TOO_LATE}")
         for before, now in zip(self._options, _options_of(groups, self.step.defaults), strict=True):
-            for key in (key for key in before if before[key] != now[key]):
+            for key in (key for key in before if before[key] is not now[key] and before[key] != now[key]):
                 refuse(f"when {key} is changed between backward() and opt.step(): set it before backward()")
 
     def _clear(self) -> None:
@@ -196,6 +204,8 @@ def _options_of(groups: list[dict[str, Any]], keys: Any) -> list[dict[str, Any]]
     def frozen(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return [frozen(item) for item in value]
-        return (id(value), _compat.version_of(value)) if isinstance(value, Tensor) else value
+        if isinstance(value, Tensor):
+            return id(value), _compat.version_of(value)
+        return id(value) if getattr(value, "ndim", 0) else value  # Arrays do not compare as a whole.
 
     return [{key: frozen(group.get(key)) for key in keys if key != "thalweg_format"} for group in groups]

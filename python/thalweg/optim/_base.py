@@ -13,10 +13,12 @@ from thalweg import _core
 from thalweg._compat import UnscalesIfFused, not_compiled
 from thalweg._engine.norm import GlobalNorm
 from thalweg._engine.scalars import as_numbers
+from thalweg._engine.seed import choose_seed
 from thalweg._engine.state import Group
 from thalweg._engine.step import Step, Stepper
+from thalweg._engine.tensors import may_be_dummy_step
 from thalweg.optim import _checkpoint, _copies
-from thalweg.optim._cut_short import CutShort
+from thalweg.optim._cut_short import CutShort, warn_of_saving
 from thalweg.optim._options import DEFAULTS
 from thalweg.optim._rule import Rule, blaming, describe
 
@@ -168,6 +170,9 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
 
     def _step_all(self) -> None:
         stepper, last = self._stepper, self._stepper.unfinished
+        was_ahead, stepper.is_ahead = stepper.is_ahead, False
+        if was_ahead and all(param.grad is None for group in self.param_groups for param in group["params"]):
+            return
         if isinstance(last, CutShort) and not last.can_be_finished():
             last.abandon()
         step = last.step if isinstance(last, CutShort) and stepper.unfinished else self._new_step()
@@ -178,6 +183,9 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
 
     def _new_step(self) -> Step:
         _copies.settle()
+        if self._stepper.needs_seed and not self.state:
+            choose_seed(self.param_groups, needs_gradient=may_be_dummy_step(self))
+            self._stepper.needs_seed = False
         groups, found_inf = list(self.param_groups), getattr(self, "found_inf", None)
         return Step(
             self._stepper,
@@ -203,6 +211,8 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         unless it is 8-bit: then use `stock_state_dict()`.
         """
         _copies.settle()
+        if self._stepper.unfinished is not None:
+            warn_of_saving(self._stepper.unfinished.step)
         # A flattened distributed checkpoint restores only the keys that the live groups have.
         self.param_groups[0]["skipped_steps"] = int(self.skipped_steps)
         export = functools.partial(_checkpoint.export, rule_of=self._rule_of)

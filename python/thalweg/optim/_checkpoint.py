@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from thalweg import _core
 from thalweg._compat import is_under_fsdp1
 from thalweg._engine import state
+from thalweg._engine.collectives import is_distributed
+from thalweg._engine.seed import seed_of
 from thalweg._engine.state import Group, ParamState
 from thalweg._engine.step import Stepper
 from thalweg._engine.tensors import is_sharded
 from thalweg.optim import _copies
 from thalweg.optim._options import OWN_DEFAULTS, switched_on
-from thalweg.optim._rule import Rule, blaming, check_format
+from thalweg.optim._rule import Rule, blaming, current_format
 
 StateDict = dict[str, Any]
 RuleOf = Callable[[Group], Rule]
@@ -36,6 +37,7 @@ def _params(groups: list[Group], saved_groups: list[Group]) -> dict[Any, tuple[i
 def export(optimizer: Optimizer, state_dict: StateDict, rule_of: RuleOf) -> None:
     """Finish a state dict in place."""
     states, groups = state_dict["state"], optimizer.param_groups
+    has_other_ranks = is_distributed() and torch.distributed.get_world_size() > 1
     for key, (index, param) in _params(groups, state_dict["param_groups"]).items():
         if not (live := states.get(key)):
             continue
@@ -43,6 +45,8 @@ def export(optimizer: Optimizer, state_dict: StateDict, rule_of: RuleOf) -> None
         if is_under_fsdp1(param):
             live = state.all_float(param, live)  # It gathers only one dtype, and only the weight's shape.
         states[key] = {name: _exported(name, value) for name, value in live.items()}
+        if (seed := seed_of(groups[index])) is not None and has_other_ranks and not is_sharded(param):
+            states[key].setdefault("noise_seed", seed)  # It may be inside ZeRO.
         if not rule_of(groups[index]).is_saved(groups[index], live):
             del states[key]
 
@@ -113,6 +117,9 @@ class Load:
                 shared += [(param, key) for key in new if self._is_the_callers(key, new[key], saved)]
         _copies.copy_later(optimizer, shared)
         self.stepper.report = self.stepper.report.new_tensor([self._skipped_steps, math.nan])
+        if self.stepper.scalars is not None and self.stepper.report.is_cuda:  # A capture may come next.
+            self.stepper.scalars.for_step(optimizer.param_groups, self.stepper.report.device)
+            self.stepper.scalars.show(optimizer.param_groups)
         if self.stepper.unfinished is not None:
             self.stepper.unfinished.abandon(quietly=True)
 
@@ -125,9 +132,11 @@ class Load:
 
     def _merged(self, optimizer: Optimizer, live: Group, saved: Group) -> Group:
         """Saved options win, as in PyTorch, except for any of ours that the user has switched on."""
-        check_format(saved)
+        version = current_format(saved)
         group = {key: live[key] for key in optimizer.defaults if key in live} | self.with_our_names(saved)
-        group |= switched_on(live) | self.fixed_options | {"thalweg_format": _core.FORMAT}
+        group |= switched_on(live) | self.fixed_options | {"thalweg_format": version}
+        if getattr(live.get("lr"), "is_cuda", False):  # On the CPU, a captured graph would not follow it.
+            group["lr"] = torch.as_tensor(group["lr"]).to(live["lr"])
         self.rule_of(group).check(group)
         return group
 
@@ -135,7 +144,9 @@ class Load:
         with blaming(optimizer.param_groups, param):
             if saved.get("step") is not None:
                 state.checked_counter("step", saved["step"])
-            new = self.rule_of(group).converted(group, param, dict(saved))
+            new = self.rule_of(group).converted(
+                group, param, {key: saved[key] for key in saved if key != "noise_seed"}
+            )
         if saved.get("remainder") is not None and param.itemsize > 2:
             new["remainder"] = saved["remainder"]  # Until the next step, in case the model is yet to be cast.
         return {

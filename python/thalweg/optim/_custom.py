@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thalweg._compat import version_of
+from thalweg._compat import has_own_version, version_of
 from thalweg._core import Format
 from thalweg._engine import shards
 from thalweg._engine.state import Group, ParamState
@@ -148,35 +148,34 @@ class _UsersRule(TensorRule):
                 for p, live in zip(params, lives, strict=True)
             ]
         states = [{**old, "step": next(counts)} for old in olds]
-        versions = list(map(version_of, weights))
-        results = []
+        versions, grads = list(map(version_of, weights)), _like(params, grads)
+        update, is_copied = self.owner.update, olds is not lives
+        results: list[tuple[Any, int]] = []
         try:
-            for direction in map(
-                self.owner.update, weights, _like(params, grads), states, itertools.repeat(group)
-            ):
-                results.append((direction, version_of(direction) if isinstance(direction, Tensor) else 0))
+            for param, weight, grad, old, state in zip(params, weights, grads, olds, states, strict=True):
+                direction: Any = update(weight, grad, state, group)
+                # The next call may write to whatever this one has returned or assigned.
+                state["step"] = old["step"]
+                if not (isinstance(direction, Tensor) and has_own_version(direction)):
+                    direction = direction.clone() if isinstance(direction, Tensor) else None
+                is_assigned = len(state) != len(old) or any(
+                    map(operator.is_not, map(state.get, old), old.values())
+                )
+                if (is_copied or is_assigned) and _is_like(direction, weight):
+                    with blaming(step.groups, param):
+                        direction = self._store_all(step, group, param, old, state, direction)
+                results.append((direction, 0 if direction is None else version_of(direction)))
         finally:  # Those that `update` has finished are stepped, even if it fails on the next.
-            directions = []
-            for param, weight, version, old, state, result in zip(
-                params, weights, versions, olds, states, results, strict=False
-            ):
-                state["step"], direction = old["step"], result[0]
+            for param, weight, version, result in zip(params, weights, versions, results, strict=False):
                 if mistake := _mistake(weight, version, *result):
                     raise ValueError(f"{step.describe(param)}: {mistake}")
-                if (
-                    olds is not lives
-                    or len(state) != len(old)
-                    or any(map(operator.is_not, map(state.get, old), old.values()))
-                ):
-                    with blaming(step.groups, param):
-                        direction = self._store_all(step, param, old, state, direction)
-                directions.append(direction)
+            directions = [direction for direction, _ in results]
             if is_sharded(params[0]):
                 directions = list(map(shards.shard_of, directions, params))
             step.apply(params[: len(directions)], directions)
 
     def _store_all(
-        self, step: Step, param: Tensor, old: ParamState, new: ParamState, direction: Tensor
+        self, step: Step, group: Group, param: Tensor, old: ParamState, new: ParamState, direction: Tensor
     ) -> Tensor:
         """Store what `update` has assigned or was given a copy of. Return the direction, safe from that."""
         live = step.state[param]
@@ -187,6 +186,10 @@ class _UsersRule(TensorRule):
             raise ValueError(
                 f"update() must leave '{name}' a tensor of shape {tuple(old[name].shape)}, placed as it was"
             )
+        for name in (n for n in changed if not torch.can_cast(new[n].dtype, old[n].dtype)):
+            raise ValueError(
+                f"init_state() made '{name}' {old[name].dtype}, which cannot hold a {new[name].dtype}"
+            )
         # Any of these may be the old value of a state that is about to be overwritten.
         results = [direction, *(shards.shard_of(new[name], old[name]) for name in changed)]
         overwritten = {_memory(live[name]) for name in changed if name in live}
@@ -194,7 +197,7 @@ class _UsersRule(TensorRule):
             one.clone() if overwritten and _memory(one) in overwritten else one for one in results
         ]
         for name, value in zip(changed, values, strict=True):
-            self.store(step, param, live, value, name)
+            self.store(step, group, param, value, name)
         return direction
 
 

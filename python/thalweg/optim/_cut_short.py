@@ -21,7 +21,8 @@ class CutShort:
             for param, old, version in self._gradients
             if (grad := old()) is not None and grad is param.grad
         ]
-        if kept and sum(version_of(grad) == version for grad, version in kept) < len(self._gradients):
+        now = sum(param.grad is not None for group in self.step.groups for param in group["params"])
+        if kept and not sum(version_of(grad) == old for grad, old in kept) == len(self._gradients) == now:
             raise RuntimeError(
                 "the last step was cut short, and some of its gradients have changed since: call "
                 "zero_grad() on the optimizer to go on without the rest of it"
@@ -41,4 +42,15 @@ def abandon(step: Step, where: str, *, quietly: bool) -> None:
             f"the last {where} was cut short after it had stepped {count} of the {len(step.places)} "
             "parameters. Training goes on, and the others miss that step",
             stacklevel=2,
+        )
+
+
+def warn_of_saving(step: Step) -> None:
+    """It is no error, since this may be the last chance to save."""
+    if count := len(step.stepped()):
+        warnings.warn(
+            f"this state is from the middle of a step, which {count} of the {len(step.places)} parameters "
+            "have taken. A run that resumes from it cannot finish that step: to do so, call step() before "
+            "you save",
+            stacklevel=3,
         )

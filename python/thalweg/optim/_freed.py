@@ -10,7 +10,9 @@ from thalweg._engine.tensors import local
 
 _CAUSES = {
     "aten::add_": "A second backward() before opt.step(), as in gradient accumulation, cannot work. "
-    "Nor can a weight that is shared with a reentrant checkpoint: pass use_reentrant=False",
+    "Nor can a weight that is shared with a reentrant checkpoint: pass use_reentrant=False. If its "
+    "optimizer has been replaced, remove() the old handle",
+    "aten::zero_": "Call zero_grad() on the optimizer, and not on the model",
     "aten::_amp": "A GradScaler must see every gradient before any step: use bfloat16",
 }
 _OTHERWISE = (
@@ -29,6 +31,15 @@ class FreedGradient(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<the gradient of {self.label}, freed by step_in_backward>"
+
+    @property
+    def data(self) -> Tensor:
+        """Setting this would not pass through `__torch_dispatch__`."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.copy_(value)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from thalweg._compat import is_under_fsdp1, not_compiled
@@ -84,16 +85,16 @@ class InBackward:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, bucket_bytes: int | None) -> None:
         self._optimizer, self._stepper = optimizer, optimizer._stepper
-        if self._stepper.in_backward is not None:
+        if (last := getattr(self._stepper.in_backward, "__self__", None)) and not last._is_replaced:
             refuse("twice on one optimizer: remove() the first handle")
         if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
             refuse("under DDP, which averages a gradient after it has arrived: use FSDP2")
         self._model = weakref.ref(model)
-        self._bucket_bytes = bucket_bytes
+        self._bucket_bytes, self._is_checked = bucket_bytes, False
         self._hooks: dict[int, tuple[Tensor, RemovableHandle]] = {}
         self._labels: dict[int, str] = {}
         self._had_gradients: dict[int, Tensor] = {}
-        self._has_kept_gradients = False
+        self._has_kept_gradients = self._is_replaced = False
         self._check_options()
         self._check_params()
         self._hook_params()
@@ -106,12 +107,16 @@ class InBackward:
         try:
             if isinstance(self._stepper.unfinished, BackwardStep):
                 self._finish()
+                self._stepper.is_ahead = True
         finally:
-            self._abandon()
+            self._unhook()
             self._stepper.in_backward = None
-            for _, hook in self._hooks.values():
-                hook.remove()
-            self._hooks.clear()
+
+    def _unhook(self) -> None:
+        self._abandon()
+        for _, hook in self._hooks.values():
+            hook.remove()
+        self._hooks.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -134,8 +139,8 @@ class InBackward:
         return self._labels.get(id(param), "a parameter")
 
     def _hook_params(self) -> None:
-        """A parameter that is added or unfrozen takes one ordinary step, and gets its hook then."""
-        wanted = {id(param): param for param in self._params() if param.requires_grad}
+        """A parameter that is added, unfrozen or lazy takes one ordinary step, and gets its hook then."""
+        wanted = {id(param): param for param in self._params() if param.requires_grad and not is_lazy(param)}
         if wanted.keys() == self._hooks.keys():
             return
         for key in self._hooks.keys() - wanted.keys():
@@ -148,8 +153,8 @@ class InBackward:
 
         for key in wanted.keys() - self._hooks.keys():
             if (other := _owners.get(key)) is not None and other is not self and key in other._hooks:
-                other._abandon()
-                other.remove()  # Its optimizer has been replaced, and may linger until it is collected.
+                other._unhook()  # Its optimizer may have been replaced, and linger until it is collected.
+                other._is_replaced = True
             _owners[key] = self
             self._hooks[key] = wanted[key], wanted[key].register_post_accumulate_grad_hook(hook)
         named = model.named_parameters() if (model := self._model()) is not None else ()
@@ -194,6 +199,8 @@ class InBackward:
     def _finish(self) -> None:
         """The optimizer's `step` calls this in place of its pass."""
         optimizer = self._optimizer
+        if self._is_replaced:
+            refuse("on two optimizers that share a parameter: remove() one handle before you make the other")
         if getattr(optimizer, "found_inf", None) is not None:
             refuse("with a GradScaler, which must see every gradient before a step: use bfloat16")
         if self._has_kept_gradients and self._stepper.steps_in_backward and self._stepper.unfinished is None:
@@ -203,6 +210,7 @@ class InBackward:
         zeroed = self._had_gradients if optimizer._keeps_zeros else {}
         stepped = self._current().finish(optimizer.param_groups, list(zeroed.values()))
         self._had_gradients = zeroed | {id(param): param for param in stepped}
+        optimizer._keeps_zeros = False
         self._stepper.steps_in_backward += 1
         self._hook_params()
 
@@ -219,7 +227,7 @@ class InBackward:
         params, extents = self._params(), []
         if any(map(is_under_fsdp1, params)):
             refuse("under FSDP1, which reduces a gradient after it has arrived: use FSDP2")
-        for param in params:
+        for param in itertools.filterfalse(is_lazy, params):
             shard = local(param)
             if shard.layout == torch.strided and shard.numel() and (start := shard.data_ptr()):
                 last = sum(

@@ -85,7 +85,7 @@ class MatrixRule(TensorRule):
         step.is_torn = True
         for param, state in zip(params, states, strict=True):
             for name, value in state.items():
-                self.store(step, param, step.state[param], value, name)
+                self.store(step, group, param, value, name)
         step.apply(params, list(stack), scale)
         step.is_torn = False
 

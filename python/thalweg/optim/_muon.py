@@ -118,7 +118,10 @@ def _check_options(group: Group) -> None:
     """Those that the engine does not read."""
     steps, coefficients = group["ns_steps"], group["ns_coefficients"]
     checks = {
-        "momentum": (0 <= group["momentum"] <= 1, "in [0, 1]"),
+        "momentum": (
+            getattr(group["momentum"], "is_cuda", False) or 0 <= group["momentum"] <= 1,
+            "in [0, 1]",
+        ),
         "eps": (group["eps"] >= 0, "in [0, inf)"),
         "ns_steps": (isinstance(steps, int) and 0 <= steps < 100, "a whole number from 0 to 99"),
         "ns_coefficients": (

@@ -1,90 +1,229 @@
-"""Sorts a model's parameters between Muon and AdamW."""
+"""Sorts a model's parameters: Muon gets what is known to be a hidden linear map, and AdamW the rest."""
 
+import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from thalweg._compat import Convolution
-from thalweg._model.wrappers import unwrapped
+from thalweg._model.wrappers import unwrapped, without_wrappers
 
-_TABLE = re.compile("emb|token|pos|bias|wte|wpe")
-"""The names of bare parameters that have several dimensions, and are not linear maps."""
+_KINDS: dict[str, tuple[str, dict[str, Any]]] = {
+    "matrix": ("Muon", {"use_muon": True, "stacked": False}),
+    "transposed": ("Muon, stored (in, out)", {"use_muon": True, "stacked": False, "transposed": True}),
+    "stack": ("Muon, stacks", {"use_muon": True, "stacked": True}),
+    "transposed stack": (
+        "Muon, stacks stored (in, out)",
+        {"use_muon": True, "stacked": True, "transposed": True},
+    ),
+    "other": ("AdamW", {"use_muon": False, "eps": 1e-8}),
+    "vector": ("AdamW, no weight decay", {"use_muon": False, "eps": 1e-8, "weight_decay": 0.0}),
+}
+_WEIGHT = re.compile(r"weight(_v|_orig)?|parametrizations\.weight\.original1?")
+"""A layer's weight, also under weight norm, spectral norm or pruning."""
+_HEAD = re.compile(r"(\w+_)?(heads?|classifier)|conv_out")
+"""A module of such a name, at any depth, may hold an output layer that no library states."""
+_OUTPUT_SIZES = "num_classes", "num_labels", "vocab_size"
+
+
+class MuonGroups(list[dict[str, Any]]):
+    """Parameter groups. Printed, they show which parameters each has, with layers' numbers as `*`."""
+
+    def __init__(self, names: dict[str, dict[str, Tensor]], adamw: dict[str, Any]) -> None:
+        self._names = {_KINDS[kind][0]: own for kind, own in names.items() if own}
+        super().__init__(
+            {"params": list(own.values())} | _KINDS[kind][1] | ({} if _KINDS[kind][1]["use_muon"] else adamw)
+            for kind, own in names.items()
+            if own
+        )
+
+    def __repr__(self) -> str:
+        lines = []
+        for title, own in self._names.items():
+            lines.append(f"{title}: {sum(param.numel() for param in own.values()):,} parameters")
+            lines += dict.fromkeys("  " + re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in own)
+        return "\n".join(lines)
 
 
 def muon_groups(
-    model: nn.Module, *, adamw_lr: float | None = 3e-4, head: nn.Module | Iterable[nn.Module] | None = None
-) -> list[dict[str, Any]]:
-    """Split a model's parameters into groups for `Muon`.
+    model: nn.Module,
+    *,
+    adamw_lr: float | None = 3e-4,
+    head: nn.Module | Iterable[nn.Module] | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+) -> MuonGroups:
+    """Split a model's parameters into groups for `Muon`. Print the result to see the split.
 
-    Hidden weight matrices and convolution filters use Muon. Embeddings, the output head and vectors, such as
-    biases, use its built-in AdamW. Vectors get no weight decay. Frozen parameters are left out.
+    The weights of hidden linear layers, convolutions, attention, RNNs and transformers' experts use Muon.
+    All else uses its built-in AdamW, and vectors get no weight decay. Frozen parameters are left out.
 
     Args:
         model: The model to train. Under FSDP2, call `fully_shard` on it first.
         adamw_lr: The learning rate of the AdamW groups. With None it is the optimizer's, which suits
             `adjust_lr_fn="match_rms_adamw"`.
-        head: The output layer or layers. By default, what `get_output_embeddings()` or `get_classifier()`
-            returns, or else the last linear layer or convolution.
+        head: The output layer or layers. By default, those that transformers, timm or diffusers show to be
+            heads, or else the last linear layer or convolution.
+        include: Shell-style patterns for the names of more parameters to give to Muon. Where its layer does
+            not say otherwise, each is taken as (out, in), or as a stack of those. Vectors and biases stay
+            with AdamW.
+        exclude: Patterns for those to give to AdamW, even if they are included.
 
     Returns:
         A list of parameter groups, to pass to `Muon` as `params`.
 
+    Raises:
+        ValueError: A pattern matches no parameter.
+
     Example:
-        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Linear(16, 2))
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Linear(16, 2, bias=False))
         >>> groups = thalweg.optim.muon_groups(model)
-        >>> [group["use_muon"] for group in groups]  # The hidden matrix, the head, and the biases.
-        [True, False, False]
+        >>> print(groups)
+        Muon: 64 parameters
+          0.weight
+        AdamW: 32 parameters
+          1.weight
+        AdamW, no weight decay: 16 parameters
+          0.bias
         >>> opt = thalweg.optim.Muon(groups, lr=0.02)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     model = unwrapped(model)
+    uses = list(model.named_parameters(remove_duplicate=False))
+    included, excluded = (_matching(patterns, uses) for patterns in (include, exclude))
     heads = _heads(model) if head is None else [head] if isinstance(head, nn.Module) else list(head)
-    kinds = {id(param): "table" for layer in heads for param in layer.parameters() if param.ndim > 1}
-    for path, module in model.named_modules():
-        for name, param in module.named_parameters(recurse=False):
-            kind = _kind(_owner(model, path, module), name, param)
-            if (
-                kind == "table" or id(param) not in kinds
-            ):  # A tied weight is an embedding if any of its uses is.
-                kinds[id(param)] = kind
+    in_heads = {id(param) for layer in heads for param in layer.parameters()}
+    kinds: dict[int, str] = {}
+    for name, param in uses:
+        kind, is_hidden = _kind(*_owner(model, name), param), id(param) not in in_heads
+        if id(param) in included and kind == "other" and "bias" not in name.rpartition(".")[2]:
+            kind = "matrix" if param.ndim == 2 or isinstance(_owner(model, name)[0], Convolution) else "stack"
+        if kind != "vector" and (id(param) in excluded or not (is_hidden or id(param) in included)):
+            kind = "other"
+        if kinds.setdefault(id(param), kind) != kind:  # The uses of a tied weight differ.
+            kinds[id(param)] = "other"
 
-    adamw = {"use_muon": False, "eps": 1e-8} | ({} if adamw_lr is None else {"lr": adamw_lr})
-    options: dict[str, dict[str, Any]] = {
-        "matrix": {"use_muon": True, "stacked": False},
-        "transposed": {"use_muon": True, "transposed": True},
-        "stack": {"use_muon": True, "stacked": True},
-        "table": adamw,
-        "vector": adamw | {"weight_decay": 0.0},
-    }
-    trained = [param for param in model.parameters() if param.requires_grad]
-    groups = [{"params": [p for p in trained if kinds[id(p)] == kind]} | own for kind, own in options.items()]
-    return [group for group in groups if group["params"]]
+    names: dict[str, dict[str, Tensor]] = {kind: {} for kind in _KINDS}
+    for name, param in model.named_parameters():
+        if param.requires_grad:
+            names[kinds[id(param)]][without_wrappers(name)] = param
+    return MuonGroups(names, {} if adamw_lr is None else {"lr": adamw_lr})
 
 
-def _owner(model: nn.Module, path: str, module: nn.Module) -> nn.Module:
-    """The layer that uses a parameter, which a parametrization holds two levels down."""
-    layer, found, _ = f".{path}".rpartition(".parametrizations.")
-    return model.get_submodule(layer[1:]) if found else module
+def _matching(patterns: str | Iterable[str], uses: list[tuple[str, nn.Parameter]]) -> set[int]:
+    ids: set[int] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not (
+            found := {
+                id(param) for name, param in uses if fnmatch.fnmatchcase(without_wrappers(name), pattern)
+            }
+        ):
+            raise ValueError(
+                f"no parameter's name matches {pattern!r}. They are like {without_wrappers(uses[-1][0])!r}"
+            )
+        ids |= found
+    return ids
+
+
+def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The layer that uses a parameter, which a parametrization holds two levels down, and its name there."""
+    path, found, rest = f".{name}".rpartition(".parametrizations.")
+    path, own = (path[1:], f"parametrizations.{rest}") if found else name.rpartition(".")[::2]
+    return model.get_submodule(path), own
+
+
+def _is_of(layer: object, library: str, name: str) -> bool:
+    return any(
+        kind.__name__ == name and kind.__module__.startswith(f"{library}.") for kind in type(layer).__mro__
+    )
+
+
+def _kind(layer: Any, name: str, param: Tensor) -> str:
+    shape, is_weight = tuple(param.shape), bool(_WEIGHT.fullmatch(name))
+    if sum(length > 1 for length in shape) < 2 or "Norm" in type(layer).__name__:
+        return "vector"
+    if is_weight and isinstance(layer, nn.Linear) and shape == (layer.out_features, layer.in_features):
+        return "matrix"
+    if is_weight and isinstance(layer, Convolution) and layer.groups == 1 and layer.out_channels > 1:
+        sides = layer.out_channels, layer.in_channels
+        if shape == (*(sides[::-1] if layer.transposed else sides), *layer.kernel_size) and shape[0] > 1:
+            return "transposed" if layer.transposed else "matrix"
+    if is_weight and _is_of(layer, "transformers", "Conv1D"):
+        return "transposed"
+    if isinstance(layer, nn.MultiheadAttention) and name.endswith("_proj_weight"):
+        return "matrix"
+    if isinstance(layer, nn.RNNBase | nn.RNNCellBase) and re.match("weight_(ih|hh|hr)", name):
+        return "matrix"
+    # transformers' experts say how they are stored.
+    if (
+        isinstance(stored := getattr(layer, "is_transposed", None), bool)
+        and len(shape) == 3
+        and name.endswith("_proj")
+    ):
+        return "transposed stack" if stored else "stack"
+    return "other"
 
 
 def _heads(model: nn.Module) -> list[nn.Module]:
+    """All that may be an output layer."""
+    layers: list[Any] = [one for one in model.modules() if isinstance(one, nn.Linear | Convolution)]
+    stated = [head for module in model.modules() for head in _stated_heads(module)]
+    holders = [
+        one
+        for module in model.modules()
+        for one in (vars(module), getattr(vars(module).get("config"), "__dict__", {}))
+    ]
+    sizes = {
+        size for holder in holders for name in _OUTPUT_SIZES if isinstance(size := holder.get(name), int)
+    }
+    by_size = [
+        one
+        for one in layers
+        if getattr(one, "out_features", None) in sizes or getattr(one, "out_channels", None) in sizes
+    ]
+    by_name = [
+        one
+        for name, one in model.named_modules()
+        if _HEAD.fullmatch(name.rpartition(".")[2]) and not _is_in_a_block(name)
+    ]
+    return [*(stated or layers[-1:]), *by_size, *by_name]
+
+
+def _is_in_a_block(name: str) -> bool:
+    """Hand-written transformers often keep a list of attention `heads`, in each numbered block."""
+    return any(map(str.isdigit, name.split(".")))
+
+
+def _stated_heads(module: Any) -> Iterator[nn.Module]:
     for getter in ("get_output_embeddings", "get_classifier"):
-        if isinstance(found := getattr(model, getter, lambda: None)(), nn.Module):
-            return [found]
-    layers: list[nn.Module] = [one for one in model.modules() if isinstance(one, nn.Linear | Convolution)]
-    return layers[-1:]
+        if callable(getattr(type(module), getter, None)):
+            try:
+                found = getattr(module, getter)()
+            except (AttributeError, NotImplementedError):
+                continue  # Some of transformers' models pass it to a part that has none.
+            yield from (
+                one
+                for one in (found if isinstance(found, tuple | list) else [found])
+                if isinstance(one, nn.Module)
+            )
+    if _is_of(module, "transformers", "PreTrainedModel") and (body := module.base_model) is not module:
+        parts = (child for child in module.children() if child is not body)
+        yield from (
+            part
+            for part in parts
+            if not any(_is_of(one, "transformers", "PreTrainedModel") for one in part.modules())
+        )
+    if _is_of(module, "diffusers", "ModelMixin"):
+        yield from _outside_blocks(module)
 
 
-def _kind(layer: nn.Module, name: str, param: Tensor) -> str:
-    if sum(length > 1 for length in param.shape) < 2 or "Norm" in type(layer).__name__:
-        return "vector"
-    if isinstance(layer, nn.Embedding | nn.EmbeddingBag) or _TABLE.search(name):
-        return "table"
-    if isinstance(layer, nn.Linear | Convolution):
-        return "matrix" if len(param) > 1 else "table"
-    if type(layer).__name__ == "Conv1D":
-        return "transposed"
-    return "matrix" if param.ndim == 2 else "stack" if len(param) > 1 else "table"
+def _outside_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """diffusers names no heads, but keeps its hidden layers in lists of blocks."""
+    if isinstance(module, nn.Linear | Convolution):
+        yield module
+    elif not isinstance(module, nn.ModuleList):
+        for name, child in module.named_children():
+            yield from () if name == "mid_block" else _outside_blocks(child)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thalweg import _core
 from thalweg._engine import state
+from thalweg._engine.seed import SEEDED, seed_of
 from thalweg._engine.state import Group, ParamState
 from thalweg._engine.step import Step
 from thalweg._engine.tensors import is_capturing
@@ -43,14 +44,15 @@ class Rule:
 
     def initialize(self, group: Group, param: Tensor, states: dict[Tensor, ParamState]) -> None:
         """Make or convert a parameter's live state."""
-        check_format(group)
+        current_format(group)
         old, captures = states.get(param, {}), is_capturing(param)
+        seed = old.pop("noise_seed", None)  # ZeRO gives each rank its own state, but the groups of rank 0.
         new = None if captures and not old else self.converted(group, param, state.as_edited(param, old))
         if new is None or new.keys() != old.keys() or any(new[key] is not old[key] for key in new):
             if new is None or captures:
                 raise ValueError("it has no state yet: call opt.step() once before capturing a CUDA graph")
             states[param] = new
-        group["thalweg_format"] = _core.FORMAT
+        group["thalweg_format"] = current_format(group) if seed is None else (SEEDED, seed)
 
     def is_saved(self, group: Group, live: ParamState) -> bool:
         """Whether a parameter's state belongs in a state dict."""
@@ -67,6 +69,7 @@ class Rule:
     def as_stock(self, param: Tensor, live: ParamState, dtype: torch.dtype | None = None) -> ParamState:
         """Return the state as the original holds it: decoded, and in the parameter's dtype or this one."""
         result = state.decoded(param, state.as_edited(param, live))
+        result.pop("noise_seed", None)
         for key, value in result.items():
             inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
             if inexact and key not in ("step", "mu_product"):
@@ -87,11 +90,12 @@ class Rule:
         raise NotImplementedError
 
 
-def check_format(group: Group) -> None:
-    if (found := group.get("thalweg_format", _core.FORMAT)) not in range(1, _core.FORMAT + 1):
-        raise ValueError(
-            f"the state has format {found!r}, and this release reads up to format {_core.FORMAT}"
-        )
+def current_format(group: Group) -> object:
+    """A group's `thalweg_format` once its state has been migrated. Raises for that of a later release."""
+    found = group.get("thalweg_format", _core.FORMAT)
+    if seed_of(group) is None and found not in range(1, _core.FORMAT + 1):
+        raise ValueError(f"the state has format {found!r}, and this release reads up to format {SEEDED}")
+    return _core.FORMAT if seed_of(group) is None else found
 
 
 def describe(groups: list[Group], param: Tensor) -> str:

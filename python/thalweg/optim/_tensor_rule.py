@@ -11,6 +11,7 @@ from torch import Tensor
 from thalweg._compat import copy_on_write, is_under_fsdp1
 from thalweg._core import Format
 from thalweg._engine import shards, state
+from thalweg._engine.seed import seed_of
 from thalweg._engine.state import Group, ParamState
 from thalweg._engine.step import Step
 from thalweg._engine.tensors import is_sharded, local, working_dtype
@@ -47,13 +48,15 @@ class TensorRule(Rule):
                 shard = torch.empty(local(value).shape, dtype=working_dtype(param.dtype), device=param.device)
                 step.stepper.kernels.core.decode(self.eight_bit[name], value, live[f"{name}_scales"], shard)
                 plain[name] = shards.placed_like(param, shard, param.shape)
-            elif key not in ("step", "remainder") and not key.endswith("_scales"):
+            elif (
+                isinstance(value, Tensor) and key not in ("step", "remainder") and not key.endswith("_scales")
+            ):
                 plain[key] = value if step.skip is None else value.clone()
         return plain
 
-    def store(self, step: Step, param: Tensor, live: ParamState, shard: Tensor, name: str) -> None:
+    def store(self, step: Step, group: Group, param: Tensor, shard: Tensor, name: str) -> None:
         """Write a state's new local shard, unless the step is skipped."""
-        skip = None if step.skip is None else step.skip.to(param.device)
+        live, skip = step.state[param], None if step.skip is None else step.skip.to(param.device)
         if name in live:
             stored = local(live[name])
             stored.copy_(shard if skip is None else torch.where(skip != 0, stored, shard))
@@ -65,7 +68,7 @@ class TensorRule(Rule):
             live[f"{name}_scales"],
             step=live["step"] + 1,
             skip=skip,
-            place=step.places[id(param)],
+            place=(step.places[id(param)] + (seed_of(group) or 0)) % 2**32,
             first=step.shards[id(param)][2] if is_sharded(param) else 0,
             state=list(self.eight_bit).index(name),
         )

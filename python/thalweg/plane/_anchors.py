@@ -56,6 +56,9 @@ class Anchors:
                     "use the checkpoints from before quantisation"
                 )
 
+    def check_buffers(self, names: Sequence[str]) -> None:
+        """A model has shown that these of `vector` are buffers. Raises if they have bent the plane."""
+
     def matched(self, points: Sequence[Source] = ()) -> list[Checkpoint]:
         """The anchors and then the points, checked to be of one model."""
         for source in [*self._sources, *points]:

@@ -24,6 +24,9 @@ from thalweg.plane._weights import Source, read_all
 
 MAX_CHECKPOINTS = 1000
 _POINTS_PER_PASS = 200
+_CLEARLY_BENT = 0.02
+"""The second variance as a share of the first. Above this, no further pass is needed to rule out a line."""
+_MOST_IN_BUFFERS = 0.01
 
 
 class Frame(Anchors, abc.ABC):
@@ -121,6 +124,10 @@ def _positions(gram: Tensor, shares: Tensor) -> list[Position]:
     return [Position(*row) for row in torch.vstack([at, distances]).T.tolist()]
 
 
+def _centred(gram: Tensor) -> Tensor:
+    return gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
+
+
 class Principal(_Offsets):
     """It holds the run newest first, so that names, heads and excluded tensors are the last checkpoint's."""
 
@@ -138,10 +145,11 @@ class Principal(_Offsets):
         super().__init__(sources[::-1], labels[::-1], exclude, key)
         self._moving = [name for name in self.vector if name in self.varying]
         gram = Rows(self._checkpoints, self._moving, progress=progress).gram()
-        centred = gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
+        centred = _centred(gram)
+        self._variance = float(centred.trace())
         values, vectors = torch.linalg.eigh(centred)
         values, vectors = values.flip(0)[:2], vectors.T.flip(0)[:2]
-        if not values[1] > 1e-10 * values[0]:
+        if not values[1] > 1e-10 * values[0] or self._bend_is_rounding(values, vectors):
             raise ValueError(
                 f"the checkpoints from {labels[0]} to {labels[-1]} lie on a line, so they fix no plane"
             )
@@ -153,6 +161,31 @@ class Principal(_Offsets):
         )
         self._own = _positions(gram, self._shares)
         self.explained_variance = float(values[0] / centred.trace()), float(values[1] / centred.trace())
+
+    def _bend_is_rounding(self, values: Tensor, vectors: Tensor) -> bool:
+        """Whether `Plane` would refuse the two ends with the checkpoint that is farthest from their line."""
+        if values[1] > _CLEARLY_BENT * values[0]:
+            return False
+        (x, y), ends = vectors, [int(vectors[0].argmin()), int(vectors[0].argmax())]
+        heights = y - y[ends[0]] - (x - x[ends[0]]) * (y[ends[1]] - y[ends[0]]) / (x[ends[1]] - x[ends[0]])
+        try:
+            project([self._checkpoints[i] for i in (*ends, int(heights.abs().argmax()))], self._moving)
+        except CheckpointError:
+            raise
+        except ValueError:
+            return True
+        return False
+
+    def check_buffers(self, names: Sequence[str]) -> None:
+        moving = [name for name in names if name in self._moving]
+        share = (
+            float(_centred(Rows(self._checkpoints, moving).gram()).trace()) / self._variance if moving else 0
+        )
+        if share > _MOST_IN_BUFFERS:
+            raise ValueError(
+                f"{share:.0%} of the movement to which this plane was fitted is in the model's buffers, "
+                f"which files do not tell from weights: fit it again with exclude={moving!r}"
+            )
 
     @functools.cached_property
     def varying(self) -> set[str]:

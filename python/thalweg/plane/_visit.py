@@ -22,21 +22,14 @@ from thalweg.plane._weights import named_tensors
 def layers_to_recalibrate(model: nn.Module, anchors: Anchors, recompute: bool | None) -> list[Any]:
     """By default, all batch-norm layers but the frozen ones.
 
-    Those have the same statistics in every anchor, and not the ones that a new layer starts with.
+    Those have the same statistics in every anchor.
     """
     layers = batch_norm_layers(model)
     if recompute is not None or not layers:
         return layers if recompute else []
-    targets, first = _targets(model, anchors), anchors.states[0]
-    same = {
-        id(targets[name]): first[name] for name in targets.keys() & anchors.roles.keys() - anchors.varying
-    }
-
-    def is_frozen(layer: Any) -> bool:
-        mean, variance = same.get(id(layer.running_mean)), same.get(id(layer.running_var))
-        return mean is not None and variance is not None and bool(mean.any() or (variance != 1).any())
-
-    return [layer for layer in layers if not is_frozen(layer)]
+    targets = _targets(model, anchors)
+    same = {id(targets[name]) for name in targets.keys() & anchors.roles.keys() - anchors.varying}
+    return [layer for layer in layers if not {id(layer.running_mean), id(layer.running_var)} <= same]
 
 
 class Visitor:
@@ -118,7 +111,10 @@ def visitor(
     model: nn.Module, anchors: Anchors, layers: Sequence[Any], forward: Forward | None, undo: Undo
 ) -> Visitor:
     """Until `undo`, the model has no gradients. The batch-norm `layers` are recomputed at every point."""
-    _targets(model, anchors)
+    targets = _targets(model, anchors)
+    anchors.check_buffers(
+        [name for name in anchors.vector if not isinstance(targets.get(name), nn.Parameter | None)]
+    )
     swap = WeightSwap(model, model.parameters(), undo, via_cpu=True)
     swap.switch_autograd_off()
     undo += [functools.partial(setattr, param, "grad", param.grad) for param in model.parameters()]

@@ -138,6 +138,8 @@ class Checkpoint:
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
     siblings: tuple[str, ...] = ()
     """The keys of the other sets of weights in its file."""
+    lists: tuple[str, ...] = ()
+    """The keys of the lists of tensors in its file. Having no names, those cannot be matched."""
     archive: Path | None = None
     """The `torch.save` file that holds the weights or, beside a distributed checkpoint, all else."""
     snapshot: Snapshot | None = None

@@ -63,7 +63,7 @@ def _preference(part: Part) -> tuple[bool, bool]:
     )
 
 
-def _places(folder: Path) -> Iterator[Path]:
+def places_in(folder: Path) -> Iterator[Path]:
     """The subfolders that belong to the model. Others may be a trainer's earlier checkpoints."""
     yield Path()
     modules, pipeline = read_json(folder / "modules.json"), read_json(folder / "model_index.json")
@@ -86,7 +86,7 @@ def _places(folder: Path) -> Iterator[Path]:
 
 def parts_of(folder: Path) -> list[Part]:
     parts: dict[Part, Part] = {}
-    for place in dict.fromkeys(_places(folder)):
+    for place in dict.fromkeys(places_in(folder)):
         found = filter(None, (part_at(file, place) for file in sorted((folder / place).iterdir())))
         for part in sorted(found, key=_preference):
             parts.setdefault(part, part)
@@ -133,7 +133,7 @@ def companions(folder: Path) -> tuple[list[Path], list[str]]:
 
     The first are relative paths. A subfolder counts if it is one of the model's, or holds nothing else.
     """
-    places = list(dict.fromkeys(_places(folder)))
+    places = list(dict.fromkeys(places_in(folder)))
     wanted, others = [], []
     for place in places:
         for path in sorted((folder / place).iterdir()):

@@ -66,9 +66,11 @@ def is_dropped_on_loading(name: str) -> bool:
 
 
 def _spelling(name: str) -> str:
-    """Without a live adapter's name, which peft does not save, or BERT's old names in a layer norm."""
+    """Without a live adapter's name, which peft does not save, or layer norm's and weight norm's old ones."""
     name = re.sub(r"(\.(?:lora_[A-Za-z_]+|ia3_l|modules_to_save))\.default(?![^.])", r"\1", name)
     name = name.replace(".modules_to_save.", ".").replace("magnitude_vector.weight", "magnitude_vector")
+    name = re.sub(r"weight_g$", "parametrizations.weight.original0", name)
+    name = re.sub(r"weight_v$", "parametrizations.weight.original1", name)
     return re.sub(
         r"(?<=LayerNorm\.)(gamma|beta)$", lambda old: "weight" if old[0] == "gamma" else "bias", name
     )

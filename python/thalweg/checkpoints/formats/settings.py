@@ -1,12 +1,13 @@
-"""Checks that the same row means the same thing in each of several folders."""
+"""Checks that several folders are of one model, by what their own library would load from them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+from thalweg.checkpoints.formats.as_loaded import Config, as_loaded, library_of
 from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError
-from thalweg.checkpoints.formats.folder import config_of, read_json
+from thalweg.checkpoints.formats.folder import config_of, places_in, read_json
+from thalweg.checkpoints.formats.vocabulary import vocabulary_differences
 
 _HARMLESS = re.compile(
     r"_.*|.*(_version|drop(out)?(_\w+)?|dtype|_token_ids?|_path|_implementation|_loss\w*|_coef|_prob|_penalty)|.*drop_path.*"
@@ -15,45 +16,70 @@ _HARMLESS = re.compile(
     r"|(max|min)_(length|new_tokens|position_embeddings)|num_beam.*|do_sample|temperature|top_[kp]|early_stopping"
     r"|no_repeat_.*|.*suppress_tokens|forced_.*|mask_(time|feature)_.*|apply_spec_augment|sample_size|pretraining_tp"
     r"|inference_mode|revision|target_modules|modules_to_save|tokenizer_class|prefix|chunk_size_feed_forward"
+    r"|.*processor_(class|type)|feature_extractor_type|(crop_)?size|requires_safety_checker|steps_offset"
+    r"|timestep_spacing|clip_sample.*|set_alpha_to_one|skip_prk_steps|use_\w+_sigmas|solver_.*|algorithm_type"
+    r"|stage_names|out_features"
 )
 LORA_SCALE = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
-_WHOLE_FILES = "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"
+_BESIDE = "model_index.json", "scheduler_config.json", "preprocessor_config.json", "sentence_bert_config.json"
+"""The settings of a pipeline's parts that have no weights."""
+_POOLING = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 
 
 def check_settings(checkpoints: Sequence[Checkpoint], *, but_scale: bool = False) -> None:
-    """Settings are compared where both sides state them. `but_scale` lets LoRA's ranks and alphas differ."""
-    distinct: list[tuple[str, dict[str, Any]]] = []
-    for checkpoint in (one for one in checkpoints if one.folder is not None):
-        config = {k: v for k, v in config_of(checkpoint.part).items() if not (but_scale and k in LORA_SCALE)}
-        for label, earlier in distinct:
-            for difference in _differences(earlier, config):
-                _refuse(label, checkpoint.label, difference)
-        distinct += [(checkpoint.label, config)] if all(config != earlier for _, earlier in distinct) else []
+    """Those of one set of weights. `but_scale` lets LoRA's ranks and alphas differ."""
+    configs = [(one.label, config_of(one.part)) for one in checkpoints if one.folder is not None]
+    left_out = LORA_SCALE if but_scale else ()
+    _check_alike([(label, {k: v for k, v in own.items() if k not in left_out}) for label, own in configs])
 
 
-def check_vocabularies(folders: Sequence[Path]) -> None:
-    """Also those in subfolders of the same name, as in a diffusers pipeline."""
+def check_folders(folders: Sequence[Path]) -> None:
+    """All else that gives the weights their meaning: vocabularies, and the other parts of a pipeline."""
     if len(folders) < 2:
         return
-    for place in ["", *(path.name for path in sorted(folders[0].glob("tokenizer*/")))]:
-        known: dict[Any, tuple[Any, Path]] = {}
-        for index, folder in enumerate(folder / place for folder in folders):
-            if index > 0 and _same_files(folders[index - 1] / place, folder):
-                continue
-            for row, token in _vocabulary(folder).items():
-                other, source = known.setdefault(row, (token, folder))
-                if other != token:
-                    what = (
-                        f"token {row} is {other!r} and {token!r}"
-                        if isinstance(row, int)
-                        else f"their {row} differ"
-                    )
-                    _refuse(str(source), str(folder), what)
+    for one, other, difference in vocabulary_differences(folders):
+        _refuse(str(one), str(other), difference)
+    for place in places_in(folders[-1]):
+        for name in (*_BESIDE, *(["config.json"] if place.name.endswith("Pooling") else [])):
+            files = [(str(folder / place / name), read_json(folder / place / name)) for folder in folders]
+            _check_alike([(label, _settings(own)) for label, own in files if isinstance(own, dict)])
 
 
-def _same_files(one: Path, other: Path) -> bool:
-    files = one / "tokenizer.json", other / "tokenizer.json"
-    return all(file.is_file() for file in files) and files[0].read_bytes() == files[1].read_bytes()
+def _settings(config: Config) -> Config:
+    """A pipeline's index also lists its parts' classes, and pooling has had two spellings."""
+    old = [
+        key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key]
+    ]
+    modes = config.get("pooling_mode") or [_POOLING.get(mode, mode.removesuffix("_tokens")) for mode in old]
+    own = {key: value for key, value in config.items() if not _is_a_class(value)}
+    return own | ({"pooling_mode": [modes] if isinstance(modes, str) else modes} if modes else {})
+
+
+def _is_a_class(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(isinstance(one, str | None) for one in value)
+
+
+def _check_alike(configs: Sequence[tuple[str, Config]]) -> None:
+    distinct: list[tuple[str, Config]] = []
+    for label, config in configs:
+        if config and all(config != earlier for _, earlier in distinct):
+            for earlier_label, earlier in distinct:
+                for difference in _differences_as_loaded(earlier, config):
+                    _refuse(earlier_label, label, difference)
+            distinct.append((label, config))
+
+
+def _differences_as_loaded(one: Config, other: Config) -> Iterator[str]:
+    """The library takes seconds to import, so it is asked only about files that differ."""
+    library = library_of(one) or library_of(other)
+    if not any(_differences(one, other, strict=True)):
+        return
+    if (a := as_loaded(one)) is not None and (b := as_loaded(other)) is not None:
+        yield from _differences(a, b, strict=False)
+        return
+    yield from _differences(one, other, strict=False)
+    for difference in _differences(one, other, strict=True) if library else ():
+        yield f"{difference}, and {library} cannot load them here to say whether that is the same"
 
 
 def _refuse(one: str, other: str, difference: str) -> None:
@@ -63,13 +89,15 @@ def _refuse(one: str, other: str, difference: str) -> None:
     )
 
 
-def _differences(one: Mapping[str, Any], other: Mapping[str, Any], within: str = "") -> Iterator[str]:
-    for key in (key for key in one if key in other and one[key] != other[key]):
-        a, b = one[key], other[key]
+def _differences(one: Config, other: Config, *, strict: bool, within: str = "") -> Iterator[str]:
+    """Unless it is `strict`, only where both state the setting."""
+    for key in (key for key in one | other if strict or (key in one and key in other)):
+        if (a := one.get(key)) == (b := other.get(key)):
+            continue
         if _HARMLESS.fullmatch(key) or (key == "id2label" and not (_are_named(a) and _are_named(b))):
             continue
         if isinstance(a, dict) and isinstance(b, dict) and key not in LORA_SCALE:
-            yield from _differences(a, b, f"{within}{key}.")
+            yield from _differences(a, b, strict=strict or key.startswith("rope_"), within=f"{within}{key}.")
         else:
             yield f"{within}{key} is {a!r:.60} and {b!r:.60}"
 
@@ -78,33 +106,3 @@ def _are_named(labels: object) -> bool:
     return isinstance(labels, dict) and not all(
         re.fullmatch(r"LABEL_\d+", str(label)) for label in labels.values()
     )
-
-
-def _vocabulary(folder: Path) -> dict[Any, Any]:
-    """Each row's token. Where they cannot be read, the bytes of the files that hold them."""
-    try:
-        if tokenizer := read_json(folder / "tokenizer.json"):
-            vocabulary = tokenizer["model"]["vocab"]
-            rows = (
-                _by_row(vocabulary)
-                if isinstance(vocabulary, dict)
-                else {i: pair[0] for i, pair in enumerate(vocabulary)}
-            )
-            return rows | {token["id"]: token["content"] for token in tokenizer.get("added_tokens", ())}
-        rows = _by_row(read_json(folder / "vocab.json") or {})
-        if not rows and (folder / "vocab.txt").is_file():
-            rows = dict(
-                enumerate((folder / "vocab.txt").read_text("utf-8-sig").removesuffix("\n").split("\n"))
-            )
-        whole = {
-            name: (folder / name).read_bytes()
-            for name in _WHOLE_FILES
-            if not rows and (folder / name).is_file()
-        }
-        return rows | whole | _by_row(read_json(folder / "added_tokens.json") or {})
-    except (KeyError, TypeError, AttributeError, UnicodeError) as error:
-        raise CheckpointError(f"{folder}: its tokenizer's files are damaged ({error!r})") from error
-
-
-def _by_row(tokens: Mapping[str, Any]) -> dict[Any, Any]:
-    return {row: token for token, row in tokens.items() if isinstance(row, int)}

@@ -115,6 +115,7 @@ def read_state(state: object, label: str, key: str | None) -> Checkpoint:
         left_out=left_out,
         key=None if key == _TOP else key,
         siblings=siblings,
+        lists=tuple(_tensor_lists(state)),
         snapshot=_snapshot_of(levels.get(key.rpartition("/")[0] or _TOP, {})),
     )
 
@@ -187,24 +188,39 @@ def find_weights(state: object, label: str, key: str | None) -> tuple[str, Mappi
     return likely[0], found[likely[0]]
 
 
-def _tensor_dicts(top: Mapping[Any, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Every dict of named tensors outside an optimizer's state, with the keys that lead to it."""
+def _levels(top: Mapping[Any, Any]) -> Iterator[tuple[tuple[str, ...], Mapping[Any, Any]]]:
+    """Every dict outside an optimizer's state, after the keys that lead to it."""
     queue: deque[tuple[tuple[str, ...], Mapping[Any, Any]]] = deque([((), top)])
     seen = set()  # A pickle may hold one dict in many places, or in itself.
     while queue:
         keys, state = queue.popleft()
         if "param_groups" in state:
             continue
-        names = [name for name, value in state.items() if isinstance(value, Tensor | Unreadable)]
-        if names and all(isinstance(name, str) for name in names):
-            yield "/".join(keys) or _TOP, state
+        yield keys, state
         if id(state) not in seen and len(keys) < _MAX_DEPTH:
             seen.add(id(state))
             named = ((k if isinstance(k, str | int) else type(k).__name__, v) for k, v in state.items())
             queue += [((*keys, str(name)), value) for name, value in named if isinstance(value, Mapping)]
 
 
-def _could_be_weights(state: Mapping[str, Any], *, loose: bool) -> bool:
+def _tensor_dicts(top: Mapping[Any, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for keys, state in _levels(top):
+        names = [name for name, value in state.items() if isinstance(value, Tensor | Unreadable)]
+        if names and all(isinstance(name, str) for name in names):
+            yield "/".join(keys) or _TOP, state
+
+
+def _tensor_lists(top: Mapping[Any, Any]) -> Iterator[str]:
+    """Those that may be weights with no names, as in an EMA's `shadow_params`, or a list of state dicts."""
+    for keys, state in _levels(top):
+        for name, items in state.items():
+            if isinstance(name, str) and isinstance(items, list | tuple) and items:
+                first = items[0] if isinstance(items[0], Mapping) else dict(enumerate(items[:2]))
+                if _could_be_weights(first, loose=False):
+                    yield "/".join((*keys, name))
+
+
+def _could_be_weights(state: Mapping[Any, Any], *, loose: bool) -> bool:
     """Metrics are scalars and random states are integers. Tensors loose beside a dict need a layer's name."""
     return any(
         isinstance(value, Tensor)

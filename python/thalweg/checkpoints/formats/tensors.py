@@ -48,19 +48,22 @@ def with_tensors(tree: Any, load_storage: LoadStorage) -> Any:
     unfilled: list[Any] = []
 
     def copy(node: Any) -> Any:
-        if not isinstance(node, Call | dict | list):
+        is_list = isinstance(node, list) or (
+            isinstance(node, tuple) and any(isinstance(x, Call) for x in node)
+        )
+        if not (is_list or isinstance(node, Call | dict)):
             return node
         if id(node) not in made:
             if (tensor := _tensor(node, load_storage) if isinstance(node, Call) else None) is not None:
                 return made.setdefault(id(node), tensor)
             is_model = any(map(entries_of(getattr(node, "state", None)).get, _compat.MODULE_FIELDS))
-            made[id(node)] = [] if isinstance(node, list) else PickledModel() if is_model else {}
+            made[id(node)] = [] if is_list else PickledModel() if is_model else {}
             unfilled.append(node)
         return made[id(node)]
 
     top = copy(tree)
     for node in unfilled:  # It grows meanwhile. A pickle may be nested too deeply for recursion.
-        if isinstance(node, list):
+        if isinstance(made[id(node)], list):
             made[id(node)] += map(copy, node)
         else:
             made[id(node)].update((key, copy(value)) for key, value in entries_of(node).items())

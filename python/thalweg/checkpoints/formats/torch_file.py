@@ -62,6 +62,8 @@ class Archive:
         self._path, self._file, self._version = path, file, version_of(file.fileno())
         self._start = 0 if stretch is None else stretch[0]
         self._zip = zipfile.ZipFile(file if stretch is None else _Window(file, *stretch))
+        for record in (record for record in self._zip.infolist() if record.CRC == 0):
+            del record.CRC  # `set_crc32_options(False)` leaves zeros, and zipfile checks none that is absent.
         self._root = self._zip.namelist()[0].partition("/")[0]
         if self.has("constants.pkl"):
             raise CheckpointError(f"{path}: is a TorchScript program; save its state_dict()")

@@ -1,0 +1,67 @@
+"""The seed of an optimizer's rounding noise.
+
+It comes from the weights at the first step. So replicas agree on it whatever their random seeds, while an
+optimizer that is made again, or one for each parameter, gets other noise.
+"""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thalweg import _core
+from thalweg._compat import is_under_fsdp1
+from thalweg._engine.collectives import all_reduce
+from thalweg._engine.state import Group
+from thalweg._engine.tensors import has_gradient, is_dense, is_sharded, local
+
+SEEDED = _core.FORMAT + 1
+"""A group's `thalweg_format` pairs this with the seed, since distributed checkpoints take no new key."""
+
+
+def seed_of(group: Group) -> int | None:
+    found = group.get("thalweg_format")
+    return found[1] if isinstance(found, tuple) and len(found) == 2 and found[0] == SEEDED else None
+
+
+def choose_seed(groups: list[Group], *, needs_gradient: bool) -> None:
+    """Seed the groups that round stochastically. With `needs_gradient`, not if all the gradients are zeros.
+
+    The weights' bits are summed modulo 2**16, which does not depend on their layout, device or sharding.
+    """
+    noisy = [group for group in groups if group["state_bits"] == 8 or not group.get("master_weights", True)]
+    sums: dict[tuple[Any, ...], list[Tensor]] = {}
+    for param in (param for group in noisy for param in group["params"]):
+        # FSDP1's flat shards differ between ranks, and it saves one rank's groups.
+        if param.requires_grad and not is_under_fsdp1(param) and (ranks := _sharded_over(param)) is not None:
+            sums.setdefault((param.device, *ranks), []).append(_sums_of(param, needs_gradient))
+    total, gradients = 0, 0
+    for (_, *ranks), own in sums.items():
+        all_reduce(both := torch.stack(own).sum(0), ranks)
+        total, gradients = total + int(both[0]), gradients + int(both[1])
+    if sums and (gradients or not needs_gradient):
+        for group in noisy:
+            group["thalweg_format"] = SEEDED, zlib.crc32(str(total % 2**16).encode())
+
+
+def _sharded_over(param: Any) -> list[Any] | None:
+    """The process groups that hold its other shards. None if this rank has no part in it."""
+    if not is_sharded(param):
+        return [] if is_dense(param) else None
+    mesh = param.device_mesh
+    if mesh.get_coordinate() is None:
+        return None
+    return [
+        mesh.get_group(dim) for dim, placement in enumerate(param.placements) if not placement.is_replicate()
+    ]
+
+
+def _sums_of(param: Tensor, needs_gradient: bool) -> Tensor:
+    """The sum of a local shard's bits, and 1 if it has a gradient that is not all zeros."""
+    shard = local(param).detach()
+    bits = shard.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[shard.itemsize])
+    sums = shard.new_zeros(2, dtype=torch.int64)
+    sums[0] = bits.sum(dtype=bits.dtype).short()  # It wraps. A wider sum would copy the shard.
+    sums[1] = needs_gradient and has_gradient(param)
+    return sums

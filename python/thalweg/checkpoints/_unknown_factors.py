@@ -1,0 +1,60 @@
+"""Refuses what may be a factor of an adapter, and is not one that we know how to combine."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, Entry, all_equal
+
+REMEDY = (
+    "merge each adapter into its base, and average those. To average its tensors one by one, as an EMA "
+    "does, pass --elementwise (elementwise=True in Python)"
+)
+_NAMED = re.compile(
+    r"(?<![a-z])(lora|dora|loha|lokr|locon|lycoris|(hada|vera|b?oft|vblora|hra)_)", re.IGNORECASE
+)
+_LINEAR = "diff", "diff_b", "w_norm", "b_norm"
+"""LyCORIS adds these to a weight as they are."""
+
+
+def check_no_factors(checkpoints: Sequence[Checkpoint], *, is_mean: bool) -> None:
+    """Take matched checkpoints, less the known factors. In a mean, a tensor that all share stays as it is."""
+    entries = {name: one for name, one in checkpoints[-1].entries.items() if one.dtype.is_floating_point}
+
+    @functools.cache
+    def changes(name: str) -> bool:
+        return not (is_mean and all_equal([checkpoint.entries[name] for checkpoint in checkpoints]))
+
+    for name in [*filter(changes, filter(_is_named_like_one, entries)), *_low_rank_pairs(entries, changes)]:
+        raise CheckpointError(
+            f"{checkpoints[-1].label}: tensor {name!r} may be part of an adapter, whose update is a product "
+            f"and cannot be averaged tensor by tensor; {REMEDY}"
+        )
+
+
+def _is_named_like_one(name: str) -> bool:
+    """The first part of a long name is often a wrapper's, such as `lora_model`."""
+    parts = name.split(".")
+    return parts[-1] not in _LINEAR and any(map(_NAMED.search, parts[1:] if len(parts) > 2 else parts))
+
+
+def _low_rank_pairs(entries: Mapping[str, Entry], changes: Callable[[str], bool]) -> list[str]:
+    """The thin matrices, if most that change are, and nothing else that changes has their inner size.
+
+    A model's own width is also the size of its biases, norms or square matrices.
+    """
+    sides = {
+        name: (one.shape[0], one.numel // one.shape[0])
+        for name, one in entries.items()
+        if len(one.shape) > 1 and one.numel
+    }
+    downs = {name: rows for name, (rows, columns) in sides.items() if 2 * rows <= columns}
+    ups = {name: columns for name, (rows, columns) in sides.items() if 2 * columns <= rows}
+    ranks = set(downs.values()) & set(ups.values())
+    for name, entry in entries.items():
+        if name not in downs and name not in ups and not ranks.isdisjoint(entry.shape[:2]) and changes(name):
+            ranks.difference_update(entry.shape[:2])
+    for side in (downs, ups):
+        ranks &= {rank for name, rank in side.items() if rank in ranks and changes(name)}
+    thin = [name for name, rank in (downs | ups).items() if rank in ranks]
+    return thin if thin and 2 * len(thin) > sum(map(changes, sides)) else []
