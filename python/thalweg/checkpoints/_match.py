@@ -104,11 +104,12 @@ def _with_heads(checkpoints: Sequence[Checkpoint], like: int) -> list[Checkpoint
 
 
 def _hidden_ties(checkpoint: Checkpoint, shared: set[str]) -> Iterator[tuple[str, str]]:
-    """A tied matrix may be stored twice in one file, and once in another."""
+    """A tied tensor may be stored twice in one file, and once in another. New biases are equal, but not tied."""
     for name, entry in checkpoint.entries.items():
-        for other in sorted(shared) if name not in shared and len(entry.shape) == 2 else ():
+        for other in sorted(shared) if name not in shared and entry.dtype.is_floating_point else ():
             if all_equal([entry, checkpoint.entries[other]]):
-                yield other, name
+                if len(entry.shape) > 1 or checkpoint.read(name).flatten().double().diff().any():
+                    yield other, name
                 break
 
 

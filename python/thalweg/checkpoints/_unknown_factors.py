@@ -1,5 +1,6 @@
 """Refuses what may be a factor of an adapter, and is not one that we know how to combine."""
 
+import collections
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,8 @@ _NAMED = re.compile(
 )
 _LINEAR = "diff", "diff_b", "w_norm", "b_norm"
 """LyCORIS adds these to a weight as they are."""
+_MOST_BESIDE = 3
+"""An adapter may also train an embedding and a head."""
 
 
 def check_no_factors(checkpoints: Sequence[Checkpoint], *, is_mean: bool) -> None:
@@ -39,7 +42,7 @@ def _is_named_like_one(name: str) -> bool:
 
 
 def _low_rank_pairs(entries: Mapping[str, Entry], changes: Callable[[str], bool]) -> list[str]:
-    """The thin matrices, if most that change are, and nothing else that changes has their inner size.
+    """The thin matrices, if nearly all that change are, and nothing else that changes has their inner size.
 
     A model's own width is also the size of its biases, norms or square matrices.
     """
@@ -54,7 +57,9 @@ def _low_rank_pairs(entries: Mapping[str, Entry], changes: Callable[[str], bool]
     for name, entry in entries.items():
         if name not in downs and name not in ups and not ranks.isdisjoint(entry.shape[:2]) and changes(name):
             ranks.difference_update(entry.shape[:2])
-    for side in (downs, ups):
-        ranks &= {rank for name, rank in side.items() if rank in ranks and changes(name)}
+    counts = [collections.Counter(rank for name, rank in side.items() if rank in ranks and changes(name)) for side in (downs, ups)]
+    # Gated experts have two maps down for each one up.
+    ranks = {rank for rank in counts[0].keys() & counts[1].keys() if counts[0][rank] != 2 * counts[1][rank]}
     thin = [name for name, rank in (downs | ups).items() if rank in ranks]
-    return thin if thin and 2 * len(thin) > sum(map(changes, sides)) else []
+    others = sum(map(changes, sides.keys() - set(thin))) if thin else 0
+    return thin if others <= _MOST_BESIDE and others < len(thin) else []

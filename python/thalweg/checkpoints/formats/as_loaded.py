@@ -30,7 +30,8 @@ def as_loaded(config: Config) -> Config | None:
 
 
 def _by_transformers(library: Any, config: Config) -> Any:
-    return library.CONFIG_MAPPING[config["model_type"]].from_dict(config).to_dict()
+    kind = library.CONFIG_MAPPING[config["model_type"]]
+    return kind.from_dict(config).to_dict() | {"model_type": kind.model_type}  # A type may have aliases.
 
 
 def _by_peft(library: Any, config: Config) -> Any:
