@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from benchmarks import files, more_rules, pieces, planes, shards, steps
+from benchmarks import files, gradients, more_rules, pieces, planes, shards, steps
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import describe_machine
 
@@ -17,6 +17,8 @@ SECTIONS: dict[str, Callable[[steps.Bench], None]] = {
     "fusion": steps.fusion,
     "formats": steps.formats,
     "layouts": steps.layouts,
+    "gradients": gradients.gradients,
+    "offload": gradients.offload,
     "shards": shards.shards,
     "files": lambda _: files.averaging(),
     "planes": lambda _: planes.planes(),

@@ -27,7 +27,6 @@ from benchmarks import under_trainer
 from benchmarks.timing import describe_machine, print_table
 
 LENGTH = 64
-BATCH = 2
 HELD_OUT = 64
 WARM_UP = 3
 
@@ -51,8 +50,11 @@ MODES = {
     "no-master": Mode(
         "Thalweg, bf16, 8-bit and no master weights", "thalweg.optim", "AdamW", torch.bfloat16, LEAN
     ),
+    "8-bit-gradients": Mode(
+        "The same, with 8-bit gradients", "thalweg.optim", "AdamW", torch.bfloat16, LEAN | {"grad_bits": 8}
+    ),
     "in-backward": Mode(
-        "The same, in backward", "thalweg.optim", "AdamW", torch.bfloat16, LEAN, in_backward=True
+        "The same, in backward instead", "thalweg.optim", "AdamW", torch.bfloat16, LEAN, in_backward=True
     ),
     "stock-bf16": Mode("PyTorch fused, bf16", "torch.optim", "AdamW", torch.bfloat16, {"fused": True}),
     "bitsandbytes": Mode(
@@ -102,7 +104,8 @@ def run(mode: Mode, arguments: argparse.Namespace, rows: Tensor) -> tuple[float 
     model = load(arguments.model, dtype=mode.dtype).to(device).eval()  # With no dropout, the runs compare.
     model.training = True  # For step_in_backward.
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
-    optimizer = adamw(model.parameters(), lr=arguments.lr, weight_decay=0.01, **mode.options)
+    clips = {"max_grad_norm": 1.0} if arguments.clip and "thalweg" in mode.module else {}
+    optimizer = adamw(model.parameters(), lr=arguments.lr, weight_decay=0.01, **mode.options, **clips)
     if mode.in_backward:
         thalweg.step_in_backward(model, optimizer)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, arguments.steps)
@@ -113,10 +116,14 @@ def run(mode: Mode, arguments: argparse.Namespace, rows: Tensor) -> tuple[float 
     held_out, train = rows[:HELD_OUT].to(device), rows[HELD_OUT:].to(device)
     times = []
     for step in range(steps):
-        batch = train[torch.arange(step * BATCH, (step + 1) * BATCH) % len(train)]
+        count = arguments.batch * arguments.micro_batches
+        batches = train[torch.arange(step * count, (step + 1) * count) % len(train)].split(arguments.batch)
         start = _now(device)
-        with WideProducts() if emulated else contextlib.nullcontext():  # type: ignore[no-untyped-call]
-            model(batch, labels=batch).loss.backward()
+        for batch in batches:
+            with WideProducts() if emulated else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+                (model(batch, labels=batch).loss / len(batches)).backward()
+        if arguments.clip and "thalweg" not in mode.module:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         middle = _now(device)
         optimizer.step()
         end = _now(device)
@@ -142,6 +149,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="runs of each optimizer under the Trainer")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--batch", type=int, default=2, help=f"rows of {LENGTH} tokens in a micro-batch")
+    parser.add_argument("--micro-batches", type=int, default=1)
+    parser.add_argument("--clip", action="store_true", help="clip the gradient norm at 1")
     parser.add_argument("--peer-steps", type=int, default=10, help="for the optimizers that are only timed")
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -158,7 +168,7 @@ def main() -> None:
         return
 
     tokens = torch.tensor(AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids)
-    if len(tokens) < (least := (HELD_OUT + BATCH) * LENGTH):
+    if len(tokens) < (least := (HELD_OUT + arguments.batch) * LENGTH):
         parser.error(f"the text has {len(tokens)} tokens; it needs {least} or more")
     rows = tokens.unfold(0, LENGTH, LENGTH)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]

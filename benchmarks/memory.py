@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -18,6 +19,7 @@ import thalweg
 from benchmarks.fine_tune import MODES, Mode, megabytes
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import describe_machine, interleaved, print_table
+from thalweg.integrations.transformers import attach
 
 STEPS = 4
 TOKENS = 32
@@ -38,16 +40,36 @@ def _start(mode: Mode, source: str | Path) -> tuple[Any, torch.optim.Optimizer]:
     return model, optimizer
 
 
-def peak_of_run(mode: Mode, name: str, folder: Path, resumes: bool) -> float:
+def _under_trainer(mode: Mode, source: str | Path, folder: Path) -> None:
+    """With its clipping, and 8 micro-batches a step."""
+    model, optimizer = _start(mode, source)
+    examples: Any = [{"input_ids": row, "labels": row} for row in torch.arange(TOKENS).expand(8, -1)]
+    options: Any = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(
+        str(folder / "run"), max_steps=2, save_steps=2, use_cpu=True, **options
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=examples, optimizers=(optimizer, None))
+    trainer.remove_callback(transformers.PrinterCallback)
+    attach(trainer)
+    trainer.train()
+
+
+def peak_of_run(mode: Mode, name: str, folder: Path, way: str) -> float:
     """Load, train and save, in MB over what imports take. A tiny model of the same kind does those first."""
     config = AutoConfig.from_pretrained(
         name, num_hidden_layers=1, vocab_size=TOKENS, bos_token_id=0, eos_token_id=0
     )
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "tiny")
-    _train(*_start(mode, folder / "tiny"))
+    _under_trainer(mode, folder / "tiny", folder) if way == "trainer" else _train(
+        *_start(mode, folder / "tiny")
+    )
     at_start = megabytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")
+    if way == "trainer":
+        _under_trainer(mode, name, folder)
+        return megabytes("VmHWM") - at_start
 
+    resumes = way == "resume"
     model, optimizer = _start(mode, folder / "first" if resumes else name)
     if resumes:
         optimizer.load_state_dict(torch.load(folder / "first/optimizer.pt"))
@@ -59,22 +81,19 @@ def peak_of_run(mode: Mode, name: str, folder: Path, resumes: bool) -> float:
     return megabytes("VmHWM") - at_start
 
 
-def peaks(name: str, modes: list[str]) -> None:
+def peaks(name: str, modes: list[str], ways: dict[str, str]) -> None:
     spawn = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
 
         def both(mode: Mode) -> list[float]:
             with tempfile.TemporaryDirectory() as folder:
-                return [
-                    pool.submit(peak_of_run, mode, name, Path(folder), resumes).result()
-                    for resumes in (False, True)
-                ]
+                return [pool.submit(peak_of_run, mode, name, Path(folder), way).result() for way in ways]
 
         found = {key: both(MODES[key]) for key in dict.fromkeys(["float32", *modes])}
     rows = ([MODES[key].label, *own, f"{max(own) / max(found['float32']):.0%}"] for key, own in found.items())
     print_table(
         f"Peak resident MB of {name}",
-        ["AdamW", "Load, train, save", "Resume, train, save", "Of float32's"],
+        ["AdamW", *ways.values(), "Of float32's"],
         rows,
     )
 
@@ -133,14 +152,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
-    parser.add_argument(
-        "--only", nargs="+", choices=["peaks", "gradients", "time"], default=["peaks", "gradients", "time"]
-    )
+    sections = ["peaks", "trainer", "gradients", "time"]
+    parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     print(describe_machine("cpu"))
     if "peaks" in arguments.only:
-        peaks(arguments.model, arguments.modes)
+        peaks(
+            arguments.model, arguments.modes, {"start": "Load, train, save", "resume": "Resume, train, save"}
+        )
+    if "trainer" in arguments.only:
+        modes = [name for name in arguments.modes if not MODES[name].in_backward]
+        peaks(arguments.model, modes, {"trainer": "Under `Trainer`"})
     if "gradients" in arguments.only:
         gradients_alive()
     if "time" in arguments.only:

@@ -126,9 +126,17 @@ Recipes every_kernel(const std::vector<Rule>& rules) {
   for (int common = 0; common <= static_cast<int>(cuda::Common::gram); ++common) {
     add({static_cast<cuda::Common>(common)});
   }
-  for (int way = 0; way < 4; ++way) {
-    add({cuda::Conversion{DType::float32, way < 2 ? Format::signed8 : Format::positive8, way % 2 != 0}});
+  for (const core::Conversion way : {core::Conversion::decode, core::Conversion::encode}) {
+    add({cuda::Conversion{DType::float32, Format::signed8, way, 4},
+         cuda::Conversion{DType::float32, Format::positive8, way, 1},
+         cuda::Conversion{DType::bfloat16, Format::gradient8, way, 8}});
   }
+  add({cuda::Conversion{DType::bfloat16, Format::gradient8, core::Conversion::add, 8},
+       cuda::Conversion{DType::float32, Format::gradient8, core::Conversion::add, 4}});
+  cuda::Recipe from_blocks =
+      kernels_for(AdamW{}, {DType::bfloat16, true, false}, Order::contiguous, false).front();
+  std::get<cuda::Variant>(from_blocks).grad = DType::int8;
+  add({from_blocks});
   for (const Rule& rule : rules) {
     add({cuda::Prologue{static_cast<std::int32_t>(rule.index())}});
     if (!scalars_of(rule).empty()) {

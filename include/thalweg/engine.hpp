@@ -64,6 +64,8 @@ struct Parameter {
   int norm_part = 0;               ///< The entry of `Control::norm_parts` that it adds to; negative for none.
   bool master_weights = true;      ///< See `Storage`.
   Shard shard{};                   ///< With a negative `norm_part` it is a replica, and adds to no sum.
+  /// With these, `grad` is the codes of a `Format::gradient8`, as `Engine::accumulate` leaves them.
+  TensorView grad_scales{};
 };
 
 [[nodiscard]] inline Storage storage_of(const Parameter& parameter) {
@@ -73,11 +75,12 @@ struct Parameter {
 
 /// Makes `Engine::encode` round stochastically, as a step would. The pointers are to the tensors' device.
 struct Rounding {
-  const double* step = nullptr;
+  const double* step = nullptr;  ///< Null stands for 0.
   const double* skip = nullptr;  ///< If given, nothing is written unless it is 0.
   std::uint32_t id = 0;          ///< A `Parameter`'s `id + seed`.
   std::int64_t first_element = 0;
-  int state = 0;  ///< Tells a parameter's states apart, from 0 to 6.
+  int state = 0;            ///< Tells a parameter's states apart, from 0 to 6.
+  std::uint32_t write = 0;  ///< Tells apart the writes to a gradient in one step, from 1.
 };
 
 /// Fixes the noise of `Engine::combine`'s stochastic rounding.
@@ -185,11 +188,14 @@ class Engine {
   void combine(std::span<const TensorView> inputs, std::span<const double> coefficients,
                const TensorView& out, const Execution& execution = {}, std::optional<Dither> dither = {});
 
-  /// Decodes 8-bit state to float32 or float64, or encodes it from there, on any device. Both have no gaps,
-  /// and the state has the shape that its blocks follow.
+  /// Decodes 8-bit blocks to any floating dtype, or encodes them from there, on any device. Both have no
+  /// gaps, and the state has the shape that its blocks follow.
   void decode(const Encoded& state, const TensorView& plain, const Execution& execution = {});
   void encode(const TensorView& plain, const Encoded& state, const Rounding& rounding,
               const Execution& execution = {});
+  /// Likewise, but adds a gradient to what a `Format::gradient8` holds.
+  void accumulate(const TensorView& gradient, const Encoded& sum, const Rounding& rounding,
+                  const Execution& execution = {});
 
   /// The part of the Gram matrix of d[i] = points[i] − origin that a plane needs. Adds ⟨d[i], d[0]⟩,
   /// ⟨d[i], d[1]⟩ and ⟨d[i], d[i]⟩ to row i of `sums`, a row-major float64 matrix of `gram_columns` columns.

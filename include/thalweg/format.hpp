@@ -18,6 +18,7 @@ enum class Format : std::uint8_t {
   scales,       ///< One for each block of a `blocked` format.
   remainder16,  ///< The low bits of a 16-bit weight's float32 master weight.
   remainder8,
+  gradient8,  ///< As `signed8`, but it keeps an infinity, and a NaN as one.
 };
 
 struct FormatTraits {
@@ -29,7 +30,7 @@ struct FormatTraits {
 };
 
 /// In the order of `Format`.
-inline constexpr std::array<FormatTraits, 9> format_table{{
+inline constexpr std::array<FormatTraits, 10> format_table{{
     {"none", DType::float32, "", false, false},
     {"float64", DType::float64, "", false, false},
     {"float32", DType::float32, "", false, false},
@@ -39,6 +40,7 @@ inline constexpr std::array<FormatTraits, 9> format_table{{
     {"scales", DType::float32, "_scales", false, false},
     {"remainder16", DType::int16, "", false, false},
     {"remainder8", DType::int8, "", true, false},
+    {"gradient8", DType::int8, "", true, true},
 }};
 
 [[nodiscard]] constexpr const FormatTraits& traits_of(Format format) {

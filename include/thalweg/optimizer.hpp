@@ -31,6 +31,7 @@ struct OptimizerOptions {
   ScalarView grad_scale{};  ///< A loss scale to divide gradients by, on the first weight's device.
   Execution execution{};
   bool master_weights = true;  ///< False: 16-bit weights get no remainder, and are rounded stochastically.
+  int grad_bits = 32;          ///< 32 or 8, for the sums that `accumulate` keeps.
 };
 
 /// Steps the caller's weights by the caller's gradients, and owns the state in between. After the first
@@ -55,6 +56,11 @@ class Optimizer {
 
   /// Points a parameter at another gradient. With `{}` it sits out: no decay, and its count stands still.
   void set_grad(std::string_view name, const TensorRef& grad);
+
+  /// Adds a gradient to a sum that the optimizer keeps, so its memory may be reused at once. The next step
+  /// takes that sum in place of the parameter's own gradient, and clears it. With `grad_bits = 8` a large
+  /// tensor's sum takes a byte an element.
+  void accumulate(std::string_view name, const TensorRef& grad);
 
   [[nodiscard]] const Rule& rule(std::size_t group = 0) const;
   /// Changes a group's options. Once it has parameters, the rule and the state it keeps must stay the same.

@@ -20,58 +20,69 @@
 namespace thalweg::python {
 namespace {
 
-std::vector<TensorView> views(Viewer& viewer, const std::vector<nb::object>& tensors, const char* name) {
+/// None gives an absent view. If one of them is on a GPU, so are those in pinned memory.
+std::vector<TensorView> views(Viewer& viewer, const std::vector<nb::handle>& tensors) {
   std::vector<TensorView> result;
   result.reserve(tensors.size());
-  for (const nb::object& tensor : tensors) {
-    result.push_back(viewer.view(tensor, name));
+  Device gpu;
+  for (const nb::handle tensor : tensors) {
+    result.push_back(tensor.is_none() ? TensorView() : viewer.view(tensor, "tensor"));
+    gpu = result.back().device.is_cuda() ? result.back().device : gpu;
+  }
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (result[i].present()) {
+      reach(result[i], tensors[i], gpu);
+    }
   }
   return result;
 }
 
-void combine(Engine& engine, const std::vector<nb::object>& inputs, const std::vector<double>& coefficients,
+void combine(Engine& engine, std::vector<nb::handle> inputs, const std::vector<double>& coefficients,
              nb::handle out, std::optional<std::uint32_t> seed, std::int64_t first) {
   Viewer viewer;
-  const auto input_views = views(viewer, inputs, "input");
-  const TensorView out_view = viewer.view(out, "output");
+  inputs.push_back(out);
+  const auto all = views(viewer, inputs);
   const Execution execution = torch_execution();
   const nb::gil_scoped_release unlocked;
-  engine.combine(input_views, coefficients, out_view, execution,
+  engine.combine(std::span(all).first(all.size() - 1), coefficients, all.back(), execution,
                  seed ? std::optional(Dither{*seed, first}) : std::nullopt);
 }
 
-void gram(Engine& engine, nb::handle origin, const std::vector<nb::object>& points, nb::handle sums) {
+void gram(Engine& engine, nb::handle origin, std::vector<nb::handle> points, nb::handle sums) {
   Viewer viewer;
-  const TensorView origin_view = viewer.view(origin, "origin");
-  const auto point_views = views(viewer, points, "point");
-  const TensorView sums_view = viewer.view(sums, "Gram matrix");
+  points.insert(points.begin(), {origin, sums});
+  const auto all = views(viewer, points);
   const Execution execution = torch_execution();
   const nb::gil_scoped_release unlocked;
-  engine.gram(origin_view, point_views, sums_view, execution);
+  engine.gram(all[0], std::span(all).subspan(2), all[1], execution);
 }
 
 void decode(Engine& engine, Format format, nb::handle codes, nb::handle scales, nb::handle plain) {
   Viewer viewer;
-  engine.decode({format, viewer.view(codes, "state"), viewer.view(scales, "scales")},
-                viewer.view(plain, "state"), torch_execution());
+  const auto all = views(viewer, {codes, scales, plain});
+  engine.decode({format, all[0], all[1]}, all[2], torch_execution());
 }
 
 void encode(Engine& engine, nb::handle plain, Format format, nb::handle codes, nb::handle scales,
-            nb::handle step, nb::handle skip, std::uint32_t id, std::int64_t first_element, int state) {
+            nb::handle step, nb::handle skip, std::uint32_t id, std::int64_t first_element, int state,
+            std::uint32_t write, bool adds) {
   Viewer viewer;
-  const TensorView view = viewer.view(plain, "state");
-  const Rounding rounding{viewer.numbers(step, "step", 1, view.device),
-                          skip.is_none() ? nullptr : viewer.numbers(skip, "skip", 1, view.device), id,
-                          first_element, state};
-  engine.encode(view, {format, viewer.view(codes, "state"), viewer.view(scales, "scales")}, rounding,
-                torch_execution());
+  const auto all = views(viewer, {codes, scales, plain});
+  const Device device = all[2].device;
+  const Rounding rounding{viewer.numbers(step, "step", 1, device),
+                          skip.is_none() ? nullptr : viewer.numbers(skip, "skip", 1, device),
+                          id,
+                          first_element,
+                          state,
+                          write};
+  (engine.*(adds ? &Engine::accumulate : &Engine::encode))(all[2], {format, all[0], all[1]}, rounding,
+                                                           torch_execution());
 }
 
 void read_master(Engine& engine, nb::handle weight, nb::handle remainder, nb::handle out) {
   Viewer viewer;
-  engine.read_master(viewer.view(weight, "weight"),
-                     remainder.is_none() ? TensorView() : viewer.view(remainder, "remainder"),
-                     viewer.view(out, "output"), torch_execution());
+  const auto all = views(viewer, {weight, remainder, out});
+  engine.read_master(all[0], all[1], all[2], torch_execution());
 }
 
 /// A context manager over a generator. Python runs signal handlers when it enters one of its own functions,
@@ -150,5 +161,6 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
       .def("read_master", &read_master, nb::arg(), nb::arg().none(), nb::arg())
       .def("decode", &decode)
       .def("encode", &encode, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("step"), or_none("skip"),
-           nb::arg("place"), nb::arg("first"), nb::arg("state"));
+           nb::arg("place"), nb::arg("first"), nb::arg("state") = 0, nb::arg("write") = 0,
+           nb::arg("adds") = false);
 }

@@ -193,6 +193,7 @@ bool Reader::add_parameter(OpenGroup& group, nb::handle update, Parameter& param
       has_lazy_sign(local, weight->complex)) {
     return list_in(found_.fallen_back);
   }
+  parameter.weight = weight->view;
   if (update.is_valid()) {
     parameter.grad = blaming(parameter, [&] {
       return viewer.view(has_lazy_sign(update, false) ? update.attr("resolve_neg")() : nb::borrow(update),
@@ -202,7 +203,6 @@ bool Reader::add_parameter(OpenGroup& group, nb::handle update, Parameter& param
     return list_in(served == Served::no ? found_.fallen_back : found_.without_gradient);
   }
 
-  parameter.weight = weight->view;
   parameter.master_weights = group.shared.master_weights;
   parameter.seed = group.shared.seed;
   parameter.quantized =
@@ -238,11 +238,32 @@ Reader::Served Reader::view_gradient(nb::handle param, nb::handle grad, bool sha
     local = local_of(grad);
   }
   const std::optional<Viewed> found = viewer.try_view(local);
+  if (!found && view_stored_gradient(local, parameter)) {
+    return Served::yes;
+  }
   if (!found || has_lazy_sign(local, found->complex)) {
     return (found || sharded) && !substitute.is_valid() ? Served::later : Served::no;
   }
   parameter.grad = found->view;
   return Served::yes;
+}
+
+/// See `StoredGradient` in _engine/stored_gradient.py.
+bool Reader::view_stored_gradient(nb::handle grad, Parameter& parameter) {
+  const nb::object stored = nb::getattr(grad, key_for("thalweg_tensors"), nb::none());
+  if (stored.is_none()) {
+    return false;
+  }
+  const auto view = [&](const nb::object& tensor) {
+    TensorView found = tensor.is_none() ? TensorView() : viewer.view(tensor, "gradient");
+    if (found.present()) {
+      reach(found, tensor, parameter.weight.device);
+    }
+    return found;
+  };
+  parameter.grad = view(stored[0]);
+  parameter.grad_scales = view(stored[1]);
+  return true;
 }
 
 /// False if Python has yet to say where a DTensor's shard lies.
@@ -280,7 +301,11 @@ bool Reader::view_state(const OpenGroup& group, Digest form, Parameter& paramete
   for (Py_ssize_t next = 0; state.is_valid() && PyDict_Next(state.ptr(), &next, &key, &value) != 0;) {
     const Py_hash_t hash = PyObject_Hash(key);
     form.add(hash);
-    const std::optional<Viewed> found = viewer.try_view(value, &form);
+    std::optional<Viewed> found = viewer.try_view(value, &form);
+    if (found && found->view.device != parameter.weight.device) {
+      reach(found->view, value, parameter.weight.device);
+      form.add(std::int64_t{found->view.device.index});
+    }
     if (const auto slot = std::ranges::find(layout.keys, hash); found && slot != layout.keys.end()) {
       slots_[first + (slot - layout.keys.begin())] = found->view;
       ++viewed;
@@ -390,9 +415,8 @@ void Reader::add_accumulator(std::size_t average, std::size_t index, Parameter& 
   const TensorView& weight = parameter.weight;
   const nb::handle tensor = accumulators[index];
   std::optional<Viewed> found = viewer.try_view(tensor);
-  if (found && weight.device.is_cuda() && !found->view.device.is_cuda() &&
-      (found->view.size == 0 || tensor.attr("is_pinned")().is(Py_True))) {
-    found->view.device = weight.device;  // Kernels reach pinned memory at the same address.
+  if (found) {
+    reach(found->view, tensor, weight.device);
   }
   if (found && found->view.dtype == working_dtype(weight.dtype) && found->view.device == weight.device &&
       std::ranges::equal(found->view.shape, weight.shape)) {
@@ -408,7 +432,10 @@ bool Reader::view_averaged_only(Parameter& parameter) {
   parameter.weight = blaming(parameter, [&] { return viewer.view(param, "weight"); });
   const nb::handle state = is_16_bit_float(parameter.weight.dtype) ? find(state_, param) : nb::handle();
   const nb::handle tensor = state.is_valid() ? find(state, key_for("remainder")) : nb::handle();
-  const std::optional<Viewed> found = tensor.is_valid() ? viewer.try_view(tensor) : std::nullopt;
+  std::optional<Viewed> found = tensor.is_valid() ? viewer.try_view(tensor) : std::nullopt;
+  if (found) {
+    reach(found->view, tensor, parameter.weight.device);
+  }
   if (found && !is_floating(found->view.dtype) && found->view.device == parameter.weight.device &&
       std::ranges::equal(found->view.shape, parameter.weight.shape)) {
     parameter.slots = {&slots_.emplace_back(found->view), 1};

@@ -68,6 +68,7 @@ class Reader {
   void read_options(OpenGroup& group, Device device);
   bool add_parameter(OpenGroup& group, nb::handle update, Parameter& parameter);
   Served view_gradient(nb::handle param, nb::handle grad, bool sharded, Parameter& parameter);
+  bool view_stored_gradient(nb::handle grad, Parameter& parameter);
   bool read_shard(nb::handle param, Parameter& parameter) const;
   bool view_state(const OpenGroup& group, Digest form, Parameter& parameter);
   nb::handle state_of(nb::handle param);

@@ -252,6 +252,14 @@ void Viewer::release() {
   shapes_.clear();
 }
 
+void reach(TensorView& view, nb::handle tensor, Device gpu) {
+  if (gpu.is_cuda() && !view.device.is_cuda()) {
+    const nb::object shard =
+        kind_of_type(tensor.type()) == Kind::sharded ? local_of(tensor) : nb::borrow(tensor);
+    view.device = view.size == 0 || shard.attr(key_for("is_pinned"))().is(Py_True) ? gpu : view.device;
+  }
+}
+
 nb::object borrowed_vector(const TensorView& view) {
   const bool cuda = view.device.is_cuda();
   return nb::ndarray<nb::pytorch>(view.data, {static_cast<std::size_t>(view.size)}, nb::handle(), {},

@@ -86,6 +86,9 @@ class Viewer {
   std::vector<std::pair<nb::object, Kind>> kinds_;
 };
 
+/// Kernels reach pinned memory at the same address. If the view is of that, this puts it on their GPU.
+void reach(TensorView& view, nb::handle tensor, Device gpu);
+
 /// A tensor over a float32 or float64 vector's memory, which it does not keep alive.
 [[nodiscard]] nb::object borrowed_vector(const TensorView& view);
 

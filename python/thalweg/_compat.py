@@ -62,9 +62,18 @@ def not_compiled(function: Function) -> Function:
     return cast(Function, torch._compile._disable_dynamo(function))
 
 
-def without_memory(kind: type[Tensor], like: Tensor) -> Any:
-    """An instance of a subclass with `__torch_dispatch__`, which has only a shape, a dtype and a device."""
-    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+def without_memory(kind: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """An instance of a subclass with `__torch_dispatch__`, which has only a layout, a dtype and a device."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that this call of an ATen operator changes."""
+    declared = operation._schema.arguments
+    given = dict(zip((one.name for one in declared), args, strict=False)) | kwargs
+    return tree_leaves(
+        [given.get(one.name, ()) for one in declared if one.alias_info and one.alias_info.is_write]
+    )
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -76,6 +76,7 @@ class Format(enum.Enum):
     scales = 6
     remainder16 = 7
     remainder8 = 8
+    gradient8 = 9
 
 class Role(enum.Enum):
     step = 0
@@ -148,7 +149,9 @@ class Engine:
         skip: Tensor | None,
         place: int,
         first: int,
-        state: int,
+        state: int = 0,
+        write: int = 0,
+        adds: bool = False,
     ) -> None:
         """See `Rounding` in engine.hpp. `place` is its `id`."""
 

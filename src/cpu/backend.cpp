@@ -95,16 +95,6 @@ Items items_of(const Job& job, const core::Reduction& reduction, core::Phase pha
   }
 }
 
-void recode_with(const Job& job, const core::Constants& constants, const std::int64_t* geometry,
-                 int threads) {
-  const Loops& chosen = loops();
-  const std::int64_t blocks = block_count(job);
-  for_each_chunk<FlushSubnormals>(
-      divide_up(blocks, chunk_blocks), size_of(job), threads, [&](std::int64_t chunk) {
-        chosen.recode(job, constants, geometry, part_of(blocks, chunk, chunk_blocks));
-      });
-}
-
 class CpuBackend final : public core::Backend {
  public:
   void begin(const Execution& execution) override {
@@ -142,8 +132,8 @@ class CpuBackend final : public core::Backend {
     for_each_job_chunk(starts_, 0, batch_->jobs.size(), [&](std::size_t j, std::int64_t chunk) {
       // A job has no fewer chunks of blocks than of elements, so the last ranges may be empty.
       if (const Job& job = batch_->jobs[j]; job.norm_part == norm_part) {
-        partials_[starts_[j] + chunk] = loops_->sum_squares(job.grad, batch_->geometry.data(),
-                                                            part_of(size_of(job), chunk, chunk_elements));
+        partials_[starts_[j] + chunk] =
+            loops_->sum_squares(job, batch_->geometry.data(), part_of(size_of(job), chunk, chunk_elements));
       }
     });
     sum(partials_.data(), partials_.size(), out, adds);
@@ -254,21 +244,17 @@ class CpuBackend final : public core::Backend {
     }
   }
 
-  void convert(const Job& job, const Rounding* rounding) override {
-    const std::size_t coded = rounding != nullptr ? 1 : 0;
-    Job copy = job;
-    copy.state[coded] = job.state[0];
-    copy.scales[coded] = job.scales[0];
-    copy.formats[coded] = job.formats[0];
-    copy.state[1 - coded] = job.weight;
-    copy.formats[1 - coded] = plain_format(job.weight.dtype);
+  void convert(const Job& job, core::Conversion way, const Rounding& rounding) override {
+    if (rounding.skip != nullptr && *rounding.skip != 0) {
+      return;
+    }
     core::Constants constants{};
-    if (rounding != nullptr) {
-      core::draw_noise(job, *rounding->step, rounding->state, constants);
-    }
-    if (rounding == nullptr || rounding->skip == nullptr || *rounding->skip == 0) {
-      recode_with(copy, constants, nullptr, threads_);
-    }
+    core::draw_noise(job, core::count_of(rounding.step, rounding.write), rounding.state, constants);
+    const std::int64_t blocks = block_count(job);
+    for_each_chunk<FlushSubnormals>(
+        divide_up(blocks, chunk_blocks), size_of(job), threads_, [&](std::int64_t chunk) {
+          loops_->convert(job, way, constants, part_of(blocks, chunk, chunk_blocks));
+        });
   }
 
  private:
@@ -335,7 +321,12 @@ class CpuBackend final : public core::Backend {
 }  // namespace
 
 void recode(const Job& job, const std::int64_t* geometry) {
-  recode_with(job, {{}, formats::Noise::none(), {formats::Noise::none()}}, geometry, 0);
+  const core::Constants nearest{{}, formats::Noise::none(), {formats::Noise::none()}};
+  const Loops& chosen = loops();
+  const std::int64_t blocks = block_count(job);
+  for_each_chunk<FlushSubnormals>(divide_up(blocks, chunk_blocks), size_of(job), 0, [&](std::int64_t chunk) {
+    chosen.recode(job, nearest, geometry, part_of(blocks, chunk, chunk_blocks));
+  });
 }
 
 }  // namespace cpu

@@ -247,8 +247,8 @@ class Bf16State : public NoState<T> {
   std::uint16_t* elements_;
 };
 
-/// A block waits for its grid as bfloat16.
-template <class T, class Codec>
+/// A block is kept as bfloat16 until its scale is known.
+template <class T, class Codec, bool Writes = true>
 class BlockedState {
  public:
   THALWEG_INLINE BlockedState(const Run& run, const core::Constants& constants, int state, Held& held)
@@ -270,7 +270,9 @@ class BlockedState {
   }
 
   THALWEG_INLINE void close(const BlockGroup& group) {
-    encode_group<Codec>(group, held_, noise_.from(group.at), codes_ + group.at, scales_);
+    if constexpr (Writes) {
+      encode_group<Codec>(group, held_, noise_.from(group.at), codes_ + group.at, scales_);
+    }
     scales_ += group.blocks;
   }
 
@@ -286,9 +288,30 @@ template <Format F, class T, bool Interleaved>
 using StateCodec = std::conditional_t<
     F == Format::none, NoState<T>,
     std::conditional_t<F == Format::bfloat16, Bf16State<T>,
-                       std::conditional_t<F == Format::signed8, BlockedState<T, formats::SignedBlocks>,
-                                          std::conditional_t<F == Format::positive8,
-                                                             BlockedState<T, formats::PositiveBlocks>,
-                                                             PlainState<T, Interleaved>>>>>;
+                       std::conditional_t<traits_of(F).blocked, BlockedState<T, formats::BlocksOf<F>>,
+                                          PlainState<T, Interleaved>>>>;
+
+template <DType Weight, bool Quantized, bool Interleaved>
+using WeightsOf = std::conditional_t<
+    is_16_bit_float(Weight),
+    SplitWeights<std::conditional_t<Weight == DType::bfloat16, formats::Bf16, formats::Fp16>,
+                 std::conditional_t<Quantized, std::int8_t, std::int16_t>>,
+    PlainWeights<std::conditional_t<Weight == DType::float64, double, float>, Interleaved>>;
+
+/// Calls step(at, vector) over a run whose states include blocked ones.
+template <class Step, class... States>
+THALWEG_INLINE void for_each_in_blocks(const Run& run, const Step& step, States&... states) {
+  for (BlockGroup group(run.count, run.row_length, run.column); group.next();) {
+    std::int64_t at = group.at;
+    for (int block = 0, vector = 0; block < group.blocks; ++block) {
+      (states.open(block), ...);
+#pragma GCC unroll 1
+      for (const int end = vector + group.vectors[block]; vector < end; ++vector, at += width) {
+        step(at, vector);
+      }
+    }
+    (states.close(group), ...);
+  }
+}
 
 }  // namespace thalweg::cpu::THALWEG_ISA

@@ -28,10 +28,12 @@ struct Loops {
   /// Copies state[0] to state[1]. An 8-bit target takes the fine noise, and the first state's.
   void (*recode)(const core::Job& job, const core::Constants& constants, const std::int64_t* geometry,
                  Range blocks);
+  /// See `Backend::convert`.
+  void (*convert)(const core::Job& job, core::Conversion way, const core::Constants& constants, Range blocks);
   /// The items are bands, lines, matrices, elements or samples, by phase. The last two phases leave their
   /// sums in `pair`.
   void (*reduce)(core::Phase phase, const Reduced& reduced, Range items, double* pair);
-  double (*sum_squares)(const core::Operand& operand, const std::int64_t* geometry, Range elements);
+  double (*sum_squares)(const core::Job& job, const std::int64_t* geometry, Range elements);
   /// operands[0] = Σ coefficients[i]·operands[i + 1].
   void (*combine)(const core::Operand* operands, const double* coefficients, int inputs,
                   formats::DitherNoise dither, const std::int64_t* geometry, Range elements);

@@ -58,21 +58,7 @@ void pass(const Run& run, const core::Constants& constants) {
   };
 
   if constexpr (traits_of(First).blocked || traits_of(Second).blocked || traits_of(Third).blocked) {
-    for (BlockGroup group(run.count, run.row_length, run.column); group.next();) {
-      std::int64_t at = group.at;
-      for (int block = 0, vector = 0; block < group.blocks; ++block) {
-        first.open(block);
-        second.open(block);
-        third.open(block);
-#pragma GCC unroll 1
-        for (const int end = vector + group.vectors[block]; vector < end; ++vector, at += width) {
-          step(at, vector);
-        }
-      }
-      first.close(group);
-      second.close(group);
-      third.close(group);
-    }
+    for_each_in_blocks(run, step, first, second, third);
   } else {
     for (std::int64_t at = 0, count = run.count; at < count; at += width) {
       step(at, 0);
@@ -87,13 +73,6 @@ void only_average(const Run& run, const core::Constants& constants) {
     add_samples<typename Weights::Value, Weights::interleaved>(run, run.sample_count, at, weights.load(at));
   }
 }
-
-template <DType Weight, bool Quantized, bool Interleaved>
-using WeightsOf = std::conditional_t<
-    is_16_bit_float(Weight),
-    SplitWeights<std::conditional_t<Weight == DType::bfloat16, formats::Bf16, formats::Fp16>,
-                 std::conditional_t<Quantized, std::int8_t, std::int16_t>>,
-    PlainWeights<std::conditional_t<Weight == DType::float64, double, float>, Interleaved>>;
 
 template <std::size_t Form, DType Weight, bool Quantized>
 constexpr Pass pass_of() {

@@ -2,8 +2,7 @@
 
 // The sums before a step, a tile at a time.
 
-#include "cpu/codec.hpp"
-#include "cpu/tile.hpp"
+#include "cpu/gradient.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
 
@@ -81,12 +80,6 @@ const T* read_weights(const core::Job& job, const Tile& tile, T* buffer) {
     }
   }
   return read(job.weight, tile, buffer);
-}
-
-template <class T>
-THALWEG_INLINE const T* read_gradient(const core::Job& job, const Tile& tile, T* buffer) {
-  prefetch_after(job.grad, tile);
-  return read(job.grad, tile, buffer);
 }
 
 /// Some bands follow one another in the order of the elements, so it reads them as one stretch.

@@ -1,28 +1,29 @@
 #pragma once
 
 // Cuts a chunk of a job into runs for its pass. Flat tensors are worked on where they lie. The pass sees a
-// copy of anything else: a strided tensor, a gradient of another dtype, or the last elements of a row, which
-// are padded with zeros to a whole vector.
+// copy of anything else: a strided tensor, a gradient of another dtype or in blocks, or the last elements of
+// a row, which are padded with zeros to a whole vector.
 
-#include "cpu/codec.hpp"
-#include "cpu/tile.hpp"
+#include "cpu/gradient.hpp"
 #include "kernels/stage.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
 
 class Runner {
  public:
-  THALWEG_INLINE Runner(const core::Job& job, const std::int64_t* geometry) : job_(job), geometry_(geometry) {
+  /// If it `decodes`, the weight is written and the state is not.
+  THALWEG_INLINE Runner(const core::Job& job, const std::int64_t* geometry, bool decodes = false)
+      : job_(job), geometry_(geometry), blocked_(job.grad_scales != nullptr) {
     run_.weight = run_.grad = run_.remainder = nullptr;
     run_.state = {};
     run_.sample_count = 0;
-    run_.wide_grad = job.grad.dtype != job.weight.dtype;
+    run_.wide_grad = job.weight.dtype != (blocked_ ? DType::bfloat16 : job.grad.dtype);
     const bool stepped = job.rule != core::Job::no_rule;
-    add(job.weight, run_.weight, stepped);
-    add(job.grad, run_.grad, false, run_.wide_grad ? working_dtype(job.weight.dtype) : job.grad.dtype);
+    add(job.weight, run_.weight, stepped || decodes);
+    add(job.grad, run_.grad, false, run_.wide_grad ? working_dtype(job.weight.dtype) : job.weight.dtype);
     add(job.remainder, run_.remainder, stepped);
     for (std::size_t s = 0; s < max_states; ++s) {
-      add(job.state[s], run_.state[s], !job.factored || s >= 2);
+      add(job.state[s], run_.state[s], !decodes && (!job.factored || s >= 2));
       blocked_ = blocked_ || job.scales[s] != nullptr;
     }
   }
@@ -93,7 +94,7 @@ class Runner {
   [[nodiscard]] THALWEG_INLINE std::int64_t longest_copy() const {
     const std::int64_t fitting = block_size * core::filters_of(job_, geometry_).taps;
     const std::int64_t most = scratch_bytes / copied_bytes_ / block_size * block_size;
-    const std::int64_t wanted = fitting == 0 ? tile_size : fitting * core::divide_up(2048, fitting);
+    const std::int64_t wanted = fitting == 0 ? 2048 : fitting * core::divide_up(2048, fitting);
     return formats::smaller(wanted, most);
   }
 
@@ -103,6 +104,16 @@ class Runner {
                   [&](const Tile& part) THALWEG_INLINE_LAMBDA {
                     read(operand, part, static_cast<T*>(buffer) + (part.first - tile.first));
                   });
+  }
+
+  THALWEG_INLINE void decode_gradient(DType dtype, const Tile& tile, void* out) const {
+    if (dtype == DType::bfloat16) {
+      read_blocks(job_, tile.first, tile.count, static_cast<std::uint16_t*>(out));
+    } else if (dtype == DType::float32) {
+      read_blocks(job_, tile.first, tile.count, static_cast<float*>(out));
+    } else {
+      read_blocks(job_, tile.first, tile.count, static_cast<double*>(out));
+    }
   }
 
   /// If the elements do not fill whole vectors, they are at most a block.
@@ -124,6 +135,8 @@ class Runner {
       }
       if (stream.dtype == stream.operand->dtype) {
         copy<Direction::in>(*stream.operand, tile, free);
+      } else if (job_.grad_scales != nullptr) {
+        decode_gradient(stream.dtype, tile, free);
       } else {
         stream.dtype == DType::float64 ? convert<double>(*stream.operand, tile, free)
                                        : convert<float>(*stream.operand, tile, free);
@@ -166,7 +179,7 @@ class Runner {
 
   const core::Job& job_;
   const std::int64_t* geometry_;
-  bool blocked_ = false;
+  bool blocked_;
   int stream_count_ = 0;
   std::int64_t copied_bytes_ = 0;  ///< For each element.
   Run run_;

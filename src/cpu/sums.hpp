@@ -2,7 +2,7 @@
 
 // Sums of squares, linear combinations and Gram matrices, all in float64.
 
-#include "cpu/tile.hpp"
+#include "cpu/gradient.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
 
@@ -60,18 +60,22 @@ THALWEG_INLINE void with_values(const Operand& operand, const Tile& tile, const 
   }
 }
 
-inline double sum_squares(const Operand& operand, const std::int64_t* geometry, Range elements) {
+template <class T>
+THALWEG_INLINE double sum_squares_as(const core::Job& job, const std::int64_t* geometry, Range elements) {
   LaneSums<1, 32> sum{};
+  Buffer<T> buffer;
   for_each_tile(geometry, elements, [&](const Tile& tile) {
-    prefetch_after(operand, tile);
-    with_values(operand, tile, [&](const auto* values) {
-      sum.add(tile.count, [=](int i) THALWEG_INLINE_LAMBDA {
-        const double value = values[i];
-        return std::array{value * value};
-      });
+    sum.add(tile.count, [values = read_gradient(job, tile, buffer.data())](int i) THALWEG_INLINE_LAMBDA {
+      const double value = values[i];
+      return std::array{value * value};
     });
   });
   return sum.total(0);
+}
+
+inline double sum_squares(const core::Job& job, const std::int64_t* geometry, Range elements) {
+  return job.grad.dtype == DType::float64 ? sum_squares_as<double>(job, geometry, elements)
+                                          : sum_squares_as<float>(job, geometry, elements);
 }
 
 inline void combine(const Operand* operands, const double* coefficients, int inputs,

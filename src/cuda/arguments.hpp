@@ -21,7 +21,7 @@ struct Variant {
 
   std::int32_t rule = core::Job::no_rule;
   DType weight = DType::float32;
-  DType grad = DType::float32;
+  DType grad = DType::float32;  ///< int8 for blocks.
   Format remainder = Format::none;
   std::array<Format, max_states> states{};
   bool averages = false;
@@ -137,9 +137,10 @@ struct PairsArguments {
 struct ConvertArguments {
   core::Job job;
   Layout layout;
-  const double* step;  ///< These three are for encoding, and are as in `Rounding`.
+  const double* step;  ///< These four are for encoding, and are as in `Rounding`.
   const double* skip;
   int state;
+  std::uint32_t write;
 };
 
 struct alignas(16) Piece {

@@ -72,7 +72,10 @@ class CudaBackend final : public core::Backend {
     members_.clear();
     starts_.assign(1, 0);
     norm_ = list(0, 0, jobs_.size(), [&](std::size_t j) {
-      return jobs_[j].norm_part >= 0 ? divide_up(size_of(jobs_[j]), chunk_elements) : 0;
+      const Job& job = jobs_[j];
+      return job.norm_part < 0            ? 0
+             : job.grad_scales != nullptr ? divide_up(block_count(job), chunk_blocks)
+                                          : divide_up(size_of(job), chunk_elements);
     });
     plan_phases(batch.reductions, groups);
     std::size_t first = 0;
@@ -173,11 +176,11 @@ class CudaBackend final : public core::Backend {
     launcher_.launch(adder, entries, SumArguments{partials, chunks, sums, true});
   }
 
-  void convert(const Job& job, const Rounding* rounding) override {
-    const Rounding given = rounding != nullptr ? *rounding : Rounding{};
-    launcher_.launch(launcher_.expect(Conversion{job.weight.dtype, job.formats[0], rounding != nullptr}),
-                     divide_up(block_count(job), chunk_blocks),
-                     ConvertArguments{job, layout_of(job, nullptr), given.step, given.skip, given.state});
+  void convert(const Job& job, core::Conversion way, const Rounding& rounding) override {
+    const Conversion conversion{job.weight.dtype, job.formats[0], way, packet_to_convert(job)};
+    launcher_.launch(launcher_.expect(conversion), divide_up(block_count(job), chunk_blocks),
+                     ConvertArguments{job, layout_of(job, nullptr), rounding.step, rounding.skip,
+                                      rounding.state, rounding.write});
   }
 
  private:

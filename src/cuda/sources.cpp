@@ -64,10 +64,12 @@ Source source(Advance advance) {
 Source source(Conversion conversion) {
   const char* plain = thalweg::name_of(conversion.plain);
   const char* format = traits_of(conversion.format).name;
+  const char* way = std::array{"decode", "encode", "add"}.at(static_cast<std::size_t>(conversion.way));
   Source made = kernel<ConvertArguments>(
-      message(conversion.encodes ? "encode_" : "decode_", plain, "_", format), "convert",
-      message("convert<DType::", plain, ", Format::", format, ", ", conversion.encodes, ">"),
-      "ConvertArguments");
+      message(way, "_", plain, "_", format, conversion.packet == 1 ? "_unaligned" : ""), "convert",
+      message("convert<DType::", plain, ", Format::", format, ", core::Conversion::", way, ", ",
+              conversion.packet, ">"),
+      "ConvertArguments", conversion.packet == 1 ? 2 : 4);
   made.flushes = true;
   return made;
 }

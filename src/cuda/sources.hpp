@@ -37,7 +37,8 @@ struct Advance {
 struct Conversion {
   DType plain;
   Format format;
-  bool encodes;
+  core::Conversion way;
+  int packet;
 
   bool operator==(const Conversion&) const = default;
 };

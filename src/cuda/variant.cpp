@@ -55,7 +55,7 @@ bool take_by_row(core::Job& job, std::span<const core::Accumulator> accumulators
 
 /// The most elements, up to 16 bytes of the gradient, that one access can take from each of these tensors.
 std::uint8_t packet_for(const Operand& grad, std::int64_t row_length, std::initializer_list<Operand> others) {
-  for (const int packet : {std::max(16 / size_of(grad.dtype), 4), 4}) {
+  for (const int packet : {std::clamp(16 / size_of(grad.dtype), 4, 8), 4}) {
     const auto is_aligned = [&](const Operand& operand) {
       return reinterpret_cast<std::uintptr_t>(operand.data) % std::min(packet * size_of(operand.dtype), 16) ==
              0;
@@ -72,7 +72,8 @@ std::uint8_t packet_for(const Operand& grad, std::int64_t row_length, std::initi
 Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumulators,
                        const std::int64_t* geometry, const core::Reduction* reductions) {
   const bool steps = job.rule != core::Job::no_rule;
-  const bool blocked = std::ranges::any_of(job.formats, [](Format f) { return traits_of(f).blocked; });
+  const bool blocked = job.grad_scales != nullptr ||
+                       std::ranges::any_of(job.formats, [](Format f) { return traits_of(f).blocked; });
   Variant variant{.rule = job.rule,
                   .weight = job.weight.dtype,
                   .grad = steps ? job.grad.dtype : job.weight.dtype,
@@ -173,6 +174,10 @@ PhaseVariant choose_phase_variant(core::Phase phase, const Variant& pass, const 
   tensors.width = !light ? 4 : job.factored ? 16 : 8;
   tensors.packet = std::min(tensors.packet, tensors.width);
   return chosen;
+}
+
+int packet_to_convert(const core::Job& job) {
+  return packet_for(job.weight, job.blocks.row_length, {job.state[0]});
 }
 
 Layout layout_of(const core::Job& job, const std::int64_t* geometry) {

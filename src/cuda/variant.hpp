@@ -16,6 +16,9 @@ namespace thalweg::cuda {
 [[nodiscard]] PhaseVariant choose_phase_variant(core::Phase phase, const Variant& pass, const core::Job& job,
                                                 const core::Reduction& reduction, const Rule& rule);
 
+/// See `Variant::packet`.
+[[nodiscard]] int packet_to_convert(const core::Job& job);
+
 /// For a job that has been through `choose_variant`.
 [[nodiscard]] Layout layout_of(const core::Job& job, const std::int64_t* geometry);
 

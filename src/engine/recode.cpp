@@ -10,7 +10,7 @@ bool is_remainder(Format format) { return format == Format::remainder16 || forma
 
 core::Job conversion(const Encoded& state, const TensorView& plain, bool encodes) {
   using core::Access;
-  if (!traits_of(state.format).blocked || (plain.dtype != DType::float32 && plain.dtype != DType::float64)) {
+  if (!traits_of(state.format).blocked || !is_floating(plain.dtype)) {
     refuse("cannot convert between ", traits_of(state.format).name, " and ", plain.dtype);
   }
   const Access to_state = encodes ? Access::write : Access::read;
@@ -25,28 +25,43 @@ core::Job conversion(const Encoded& state, const TensorView& plain, bool encodes
                   core::Operand::flat, dtype};
   job.scales[0] = static_cast<float*>(core::packed(state.scales, "scales of 8-bit state", DType::float32,
                                                    block_count(job), plain.device, to_state));
+  if (job.blocks.row_length % block_size == 0) {
+    job.blocks = {1, plain.size, block_count(job)};
+  }
   return job;
+}
+
+void convert(core::Backend& backend, const TensorView& plain, const Encoded& state, core::Conversion way,
+             const Rounding& rounding, const Execution& execution) {
+  if (rounding.state < 0 || rounding.state >= formats::fine_stream) {
+    refuse("a rounding's state must be from 0 to ", formats::fine_stream - 1);
+  }
+  core::Job job = conversion(state, plain, way != core::Conversion::decode);
+  job.id = rounding.id;
+  job.first_element = static_cast<std::uint32_t>(rounding.first_element);
+  backend.begin(execution);
+  backend.convert(job, way, rounding);
 }
 
 }  // namespace
 
 void Engine::decode(const Encoded& state, const TensorView& plain, const Execution& execution) {
-  core::Backend& backend = *impl_->context_of(plain.device).backend;
-  backend.begin(execution);
-  backend.convert(conversion(state, plain, false), nullptr);
+  convert(*impl_->context_of(plain.device).backend, plain, state, core::Conversion::decode, {}, execution);
 }
 
 void Engine::encode(const TensorView& plain, const Encoded& state, const Rounding& rounding,
                     const Execution& execution) {
-  if (rounding.step == nullptr || rounding.state < 0 || rounding.state >= formats::fine_stream) {
-    refuse("a rounding needs a step, and a state from 0 to ", formats::fine_stream - 1);
+  convert(*impl_->context_of(plain.device).backend, plain, state, core::Conversion::encode, rounding,
+          execution);
+}
+
+void Engine::accumulate(const TensorView& gradient, const Encoded& sum, const Rounding& rounding,
+                        const Execution& execution) {
+  if (sum.format != Format::gradient8) {
+    refuse("gradients are summed as gradient8, not ", traits_of(sum.format).name);
   }
-  core::Job job = conversion(state, plain, true);
-  job.id = rounding.id;
-  job.first_element = static_cast<std::uint32_t>(rounding.first_element);
-  core::Backend& backend = *impl_->context_of(plain.device).backend;
-  backend.begin(execution);
-  backend.convert(job, &rounding);
+  convert(*impl_->context_of(gradient.device).backend, gradient, sum, core::Conversion::add, rounding,
+          execution);
 }
 
 /// It is an average of one sample.
@@ -78,7 +93,8 @@ void recode(const Encoded& from, const Encoded& to) {
   if (to.values.device.is_cuda()) {
     refuse("state is recoded on the CPU, but the target is on ", to.values.device);
   }
-  if (is_remainder(from.format) != is_remainder(to.format)) {
+  if (is_remainder(from.format) != is_remainder(to.format) || from.format == Format::gradient8 ||
+      to.format == Format::gradient8) {
     refuse("state cannot be recoded from ", traits_of(from.format).name, " to ", traits_of(to.format).name);
   }
   std::vector<std::int64_t> geometry;

@@ -10,6 +10,7 @@
 // `encode`.
 
 #include "formats/half.hpp"
+#include "thalweg/format.hpp"
 
 namespace thalweg::formats {
 
@@ -97,6 +98,12 @@ struct PositiveBlocks {
     return rounded;
   }
 
+  /// For values that no built-in rule has made. The sign of −0 would be taken for a NaN's.
+  template <class L>
+  THALWEG_INLINE static typename L::Floats prepared(typename L::Floats x) {
+    return same_bits<typename L::Floats>(same_bits<typename L::Words>(x) & ~sign_bit);
+  }
+
   template <class L>
   THALWEG_INLINE static typename L::Halves encode(typename L::Halves rounded, Grid grid,
                                                   typename L::Halves noise) {
@@ -130,12 +137,38 @@ struct SignedBlocks {
     const auto code = smaller(place_on<L>(grid, magnitude(rounded), noise), L::shorts(top));
     return Halves(Halves(code) | (rounded >> 8 & 0x80));
   }
+  template <class L>
+  THALWEG_INLINE static typename L::Floats prepared(typename L::Floats x) {
+    return x;
+  }
+
   /// The lanes hold the codes sign-extended.
   template <class L>
-  THALWEG_INLINE static AllFloats<L> decode(typename L::Halves code, Grid grid) {
+  THALWEG_INLINE static typename L::Halves as_bf16(typename L::Halves code, Grid grid) {
     using Halves = typename L::Halves;
-    return widen<Bf16, L>(Halves(magnitude_on<L>(grid, Halves(code & 0x7f)) | (code & 0x8000)));
+    return Halves(magnitude_on<L>(grid, Halves(code & 0x7f)) | (code & 0x8000));
+  }
+  template <class L>
+  THALWEG_INLINE static AllFloats<L> decode(typename L::Halves code, Grid grid) {
+    return widen<Bf16, L>(as_bf16<L>(code, grid));
   }
 };
+
+/// For gradients, where an infinity must survive to skip the step. It counts as the largest finite number, so
+/// the grid's top is infinity, and the rest of its block is lost.
+struct GradientBlocks : SignedBlocks {
+  template <class Halves>
+  THALWEG_INLINE static Halves magnitude(Halves rounded) {
+    return smaller(SignedBlocks::magnitude(rounded), Halves(Halves{} + std::uint16_t{bf16_largest}));
+  }
+  template <class L>
+  THALWEG_INLINE static typename L::Floats prepared(typename L::Floats x) {
+    return L::lesser(x, typename L::Floats{} + float_of(float_infinity));
+  }
+};
+
+template <Format F>
+using BlocksOf = std::conditional_t<F == Format::positive8, PositiveBlocks,
+                                    std::conditional_t<F == Format::signed8, SignedBlocks, GradientBlocks>>;
 
 }  // namespace thalweg::formats

@@ -74,7 +74,8 @@ struct Job {
   Operand remainder;
   std::array<Operand, max_states> state;  ///< Null where the rule's options keep none.
   std::array<float*, max_states> scales{};
-  double* step = nullptr;  ///< Null if nothing depends on the count.
+  const float* grad_scales = nullptr;  ///< If the gradient is 8-bit blocks.
+  double* step = nullptr;              ///< Null if nothing depends on the count.
   double* product = nullptr;
   const double* given = nullptr;  ///< See `rules::Counters`.
   double update_scale = 0;        ///< Unless it is 0, `grad` is an update: see `Engine::commit`.
@@ -98,6 +99,9 @@ struct Job {
 
 THALWEG_INLINE std::int64_t size_of(const Job& job) { return job.blocks.rows * job.blocks.row_length; }
 THALWEG_INLINE std::int64_t block_count(const Job& job) { return job.blocks.rows * job.blocks.per_row; }
+
+/// What is done to 8-bit blocks with a plain tensor.
+enum class Conversion : std::uint8_t { decode, encode, add };
 
 /// The weight's, or else the gradient's.
 THALWEG_INLINE Filters filters_of(const Job& job, const std::int64_t* table) {

@@ -139,6 +139,11 @@ THALWEG_INLINE void draw_noise(const Job& job, double count, int first_stream, C
   }
 }
 
+/// The count that fixes a `Rounding`'s noise.
+THALWEG_INLINE double count_of(const double* step, std::uint32_t write) {
+  return (step != nullptr ? *step : 0) + write * 0x1p32;
+}
+
 /// Stores a job's counters, and draws the step's noise.
 THALWEG_INLINE void advance(const Job& job, rules::Counters counters, Constants& out) {
   if (job.stochastic) {

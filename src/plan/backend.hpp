@@ -59,8 +59,8 @@ class Backend {
 
   virtual void combine(const Bundle& bundle, std::span<const double> coefficients) = 0;
   virtual void gram(const Bundle& bundle, double* sums) = 0;
-  /// Between a job's weight and its first state, which are flat. It encodes if it is given a rounding.
-  virtual void convert(const Job& job, const Rounding* rounding) = 0;
+  /// Between a job's weight and its first state, which are flat.
+  virtual void convert(const Job& job, Conversion way, const Rounding& rounding) = 0;
 };
 
 [[nodiscard]] std::unique_ptr<Backend> make_cpu_backend();

@@ -64,7 +64,8 @@ bool record(const Parameter& parameter, const Group* group, int form, std::vecto
   recorder.add({parameter.group, form, group != nullptr ? slice_of(group->rule) : 0,
                 static_cast<int>(group != nullptr && group->takes_updates), parameter.shard.mesh,
                 std::ssize(parameter.shard.whole),
-                static_cast<int>(parameter.quantized) + 2 * static_cast<int>(parameter.master_weights),
+                static_cast<int>(parameter.quantized) + 2 * static_cast<int>(parameter.master_weights) +
+                    4 * static_cast<int>(parameter.grad_scales.present()),
                 parameter.id, parameter.seed, parameter.first_element, parameter.norm_part,
                 std::ssize(parameter.slots), std::ssize(parameter.averages)});
   for (const auto& numbers_of_shard : {parameter.shard.whole, parameter.shard.offsets}) {
@@ -74,6 +75,9 @@ bool record(const Parameter& parameter, const Group* group, int form, std::vecto
   }
   recorder.add(parameter.weight);
   recorder.add(parameter.grad, false);
+  if (parameter.grad_scales.present()) {
+    recorder.add(parameter.grad_scales, false);
+  }
   for (const auto& views : {parameter.slots, parameter.averages}) {
     for (const TensorView& view : views) {
       recorder.add(view);
@@ -142,11 +146,14 @@ Plan::Change Plan::update(std::size_t index, const Parameter& parameter, const G
     task.plan(parameter, group);
     return Change::planned;
   }
-  if (group == nullptr || parameter.grad.data == task.job.grad.data) {
+  if (group == nullptr ||
+      (parameter.grad.data == task.job.grad.data && parameter.grad_scales.data == task.job.grad_scales)) {
     return Change::none;
   }
   check_address(parameter.grad, "gradient");
+  check_address(parameter.grad_scales, "scales of the gradient");
   task.job.grad.data = parameter.grad.data;
+  task.job.grad_scales = static_cast<const float*>(parameter.grad_scales.data);
   return Change::gradient_moved;
 }
 

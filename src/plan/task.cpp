@@ -8,6 +8,13 @@
 namespace thalweg::core {
 namespace {
 
+/// Rows of whole blocks can be taken as one.
+void follow_rows(Job& job, const TensorView& weight) {
+  if (const Blocks blocks = blocks_of(weight); blocks.row_length % block_size != 0) {
+    job.blocks = blocks;
+  }
+}
+
 void add_slot(Job& job, const Slot& slot, const TensorView& view, const TensorView& weight,
               ElementOrder& order) {
   const std::string key = slot.key();
@@ -31,9 +38,8 @@ void add_slot(Job& job, const Slot& slot, const TensorView& view, const TensorVi
   const bool is_remainder = slot.role == Slot::Role::remainder;
   (is_remainder ? job.remainder : job.state[slot.state]) = order.operand(view, key.c_str(), Access::write);
   (is_remainder ? job.remainder_format : job.formats[slot.state]) = slot.format;
-  if (const Blocks blocks = blocks_of(weight);
-      traits_of(slot.format).blocked && blocks.row_length % block_size != 0) {
-    job.blocks = blocks;  // Rows of whole blocks can be taken as one.
+  if (traits_of(slot.format).blocked) {
+    follow_rows(job, weight);
   }
 }
 
@@ -89,8 +95,17 @@ void add_factors(Job& job, const Reduction& reduction, const TensorView& weight,
 void add_rule(Job& job, Reduction& reduction, const Parameter& parameter, const Group& group,
               std::span<const Slot> slots, ElementOrder& order) {
   const TensorView& weight = parameter.weight;
-  check_floating(parameter.grad, "gradient");
   job.grad = order.operand(parameter.grad, "gradient", Access::read);
+  if (parameter.grad_scales.present()) {
+    job.grad.data =
+        packed(parameter.grad, "8-bit gradient", DType::int8, weight.size, weight.device, Access::read);
+    follow_rows(job, weight);
+    job.grad_scales =
+        static_cast<const float*>(packed(parameter.grad_scales, "scales of the gradient", DType::float32,
+                                         block_count(job), weight.device, Access::read));
+  } else {
+    check_floating(parameter.grad, "gradient");
+  }
   if (job.factored) {
     find_axes(reduction, weight, parameter.shard);
     add_factors(job, reduction, weight, order);
@@ -153,7 +168,8 @@ void Task::plan(const Parameter& parameter, const Group* group) {
   job.stochastic =
       (group != nullptr && is_16_bit_float(weight.dtype) && !parameter.master_weights) ||
       std::ranges::any_of(slots, [](const Slot& slot) { return traits_of(slot.format).stochastic; });
-  ElementOrder order(weight, "weight", job.stochastic || has_sums ? Order::logical : Order::memory, geometry);
+  const bool is_by_position = job.stochastic || has_sums || parameter.grad_scales.present();
+  ElementOrder order(weight, "weight", is_by_position ? Order::logical : Order::memory, geometry);
   job.weight = order.operand(weight, "weight", group != nullptr ? Access::write : Access::read);
   job.blocks = {1, weight.size, divide_up(weight.size, block_size)};
   if (group != nullptr) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "plan/message.hpp"
 #include "plan/task.hpp"
@@ -9,9 +10,9 @@
 namespace thalweg {
 namespace {
 
-void check_state_bits(int bits) {
+void check_bits(const char* name, int bits) {
   if (bits != 32 && bits != 8) {
-    refuse("state_bits is ", bits, "; it must be 32 or 8");
+    refuse(name, " is ", bits, "; it must be 32 or 8");
   }
 }
 
@@ -66,7 +67,8 @@ TensorView Optimizer::Impl::Trained::view_of(Slot::Role role) const {
 Parameter Optimizer::Impl::Trained::parameter(std::size_t id) const {
   Parameter result;
   result.weight = weight.view();
-  result.grad = grad.view();
+  result.grad = writes > 0 ? sum.view() : grad.view();
+  result.grad_scales = writes > 0 ? sum_scales.view() : TensorView();
   result.quantized = quantized;
   result.master_weights = master_weights;
   result.id = static_cast<std::uint32_t>(id);
@@ -197,7 +199,8 @@ core::Owned Optimizer::Impl::master_of(const Trained& entry) {
 void Optimizer::Impl::choose_seed() {
   std::int64_t sum = 0;
   for (const Trained& entry : entries) {
-    if (const TensorView weight = entry.weight.view(); entry.quantized || !entry.master_weights) {
+    if (const TensorView weight = entry.weight.view();
+        entry.quantized || !entry.master_weights || entry.sum_scales.present()) {
       const core::Owned copy(weight, weight.dtype, options.execution);
       core::assign(engine, copy.view(), weight, options.execution);
       std::vector<std::int16_t> bits(copy.bytes() / sizeof(std::int16_t));
@@ -214,7 +217,7 @@ void Optimizer::Impl::refresh() {
     const Trained& entry = entries[i];
     return core::naming(entry.name, [&] {
       return entry.weight.view().data != parameters[i].weight.data ||
-             entry.grad.view().data != parameters[i].grad.data;
+             (entry.writes == 0 && entry.grad.view().data != parameters[i].grad.data);
     });
   };
   if (!prepared || std::any_of(movable.begin(), movable.end(), has_moved)) {
@@ -250,11 +253,17 @@ void Optimizer::Impl::finish_step() {
   for (std::size_t a = 0; a < samplings.size(); ++a) {
     samplings[a] = averages[a].impl_->sampling_for(steps + 1);
   }
+  const auto count_step = [&] {
+    ++steps;
+    for (Trained& entry : entries) {
+      prepared = std::exchange(entry.writes, 0) == 0 && prepared;
+    }
+  };
   try {
     engine.step(groups, control, options.execution);
-    ++steps;
+    count_step();
   } catch (const StalledError& error) {
-    ++steps;
+    count_step();
     throw std::runtime_error(error.index()
                                  ? message("parameter \"", entries[*error.index()].name, "\": ", error.what())
                                  : error.what());
@@ -263,6 +272,7 @@ void Optimizer::Impl::finish_step() {
 
 Optimizer::Optimizer(const Rule& rule, OptimizerOptions options) : impl_(new Impl{std::move(options)}) {
   validate(Control{.max_grad_norm = impl_->options.max_grad_norm});
+  check_bits("grad_bits", impl_->options.grad_bits);
   add_group(rule, {.schedule = impl_->options.schedule, .lr = impl_->options.lr});
 }
 
@@ -274,7 +284,7 @@ std::size_t Optimizer::add_group(const Rule& rule, GroupOptions options) {
   impl_->check_not_in_closure("add a group");
   validate(rule);
   options.state_bits = options.state_bits.value_or(impl_->options.state_bits);
-  check_state_bits(*options.state_bits);
+  check_bits("state_bits", *options.state_bits);
   const Group group{rule, options.lr};
   check_live_lr(group, options.schedule);
   if (options.schedule) {
@@ -334,6 +344,48 @@ void Optimizer::set_grad(std::string_view name, const TensorRef& grad) {
   Impl::Trained& entry = impl_->entry(name);
   core::naming(name, [&] { entry.set_grad(grad); });
   impl_->prepared = false;
+}
+
+void Optimizer::accumulate(std::string_view name, const TensorRef& grad) {
+  Impl& impl = *impl_;
+  const Execution& execution = impl.options.execution;
+  Impl::Trained& entry = impl.entry(name);
+  core::naming(name, [&] {
+    core::check_floating(grad.view(), "gradient");
+    entry.weight.check_matches(grad, "gradient");
+  });
+  const TensorView weight = entry.weight.view();
+  if (!entry.sum.present()) {
+    const bool quantized = impl.options.grad_bits == 8 && worth_quantizing(weight);
+    if (const Blocks blocks = blocks_of(weight); quantized) {
+      entry.sum_scales = {core::vector_of(blocks.rows * blocks.per_row, weight.device), DType::float32,
+                          execution};
+    }
+    entry.sum = {weight, quantized ? DType::int8 : working_dtype(weight.dtype), execution};
+  }
+
+  const core::Borrowed borrowed(grad, entry.weight);
+  TensorView given = borrowed.view();
+  const TensorView sum = entry.sum.view();
+  if (!entry.sum_scales.present()) {
+    const std::size_t count = entry.writes > 0 ? 2 : 1;
+    impl.engine.combine(std::span<const TensorView>(std::array{given, sum}).first(count),
+                        std::span<const double>(std::array{1.0, 1.0}).first(count), sum, execution);
+  } else {
+    core::Owned packed;
+    if (!core::is_row_major(given)) {
+      packed = {given, given.dtype, execution};
+      core::assign(impl.engine, packed.view(), given, execution);
+      given = packed.view();
+    }
+    const Encoded blocks{Format::gradient8, sum, entry.sum_scales.view()};
+    const Rounding rounding{.step = entry.tensors[0].numbers(),
+                            .id = static_cast<std::uint32_t>(impl.index.find(name)->second) + impl.seed,
+                            .write = entry.writes + 1};
+    entry.writes > 0 ? impl.engine.accumulate(given, blocks, rounding, execution)
+                     : impl.engine.encode(given, blocks, rounding, execution);
+  }
+  impl.prepared = entry.writes++ > 0 && impl.prepared;
 }
 
 const Rule& Optimizer::rule(std::size_t group) const { return impl_->group(group).rule; }

@@ -27,7 +27,9 @@ struct Optimizer::Impl {
     std::vector<core::Owned> tensors{};  ///< One for each slot.
     std::vector<TensorView> views{};     ///< Of those.
     TensorView remainder{};
-    core::Owned unshifted{};  ///< Look-ahead NAG's copy of the weights.
+    core::Owned unshifted{};          ///< Look-ahead NAG's copy of the weights.
+    core::Owned sum{}, sum_scales{};  ///< For `accumulate`. With scales it is 8-bit.
+    std::uint32_t writes = 0;         ///< To that, since the last step.
 
     void set_grad(const TensorRef& tensor);
     void allocate(const Rule& rule, const Execution& execution);

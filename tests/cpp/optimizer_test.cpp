@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <numeric>
+
 #include "devices.hpp"
 
 namespace thalweg::test {
@@ -152,6 +154,30 @@ TEST_F(RefusedCalls, ABadScheduleIsCaughtBeforeTheStep) {
   EXPECT_THAT(error_of([&] { optimizer.step(); }), HasSubstr("group 1 gives lr nan for step 1"));
   optimizer = Optimizer(Sgd{.lr = 1});
   SetUp();
+}
+
+THALWEG_ON_DEVICES(Accumulating);
+
+TEST_P(Accumulating, SumsGradientsIn8BitsUntilTheStep) {
+  const Dims shape{41, 100};
+  const std::vector<float> values = normal(4100, 1);
+  const Array<float> grad(values, device());
+  for (const int bits : {32, 8}) {
+    const Array<float> weight(std::vector<float>(values.size()), device());
+    Optimizer optimizer(Sgd{.lr = 0.125}, {.max_grad_norm = 1e9, .grad_bits = bits});
+    optimizer.add("w", weight.view().with_shape(shape), {});
+    for (int micro_batch = 0; micro_batch < 16; ++micro_batch) {
+      optimizer.accumulate("w", grad.view().with_shape(shape));
+      if (micro_batch % 8 == 7) {
+        optimizer.step();
+      }
+    }
+    optimizer.step();  // It has no gradient now.
+    const std::vector<float> moved = weight.get();
+    const double along = std::inner_product(moved.begin(), moved.end(), values.begin(), 0.0);
+    EXPECT_NEAR(along / std::inner_product(values.begin(), values.end(), values.begin(), 0.0), -2,
+                bits == 8 ? 0.01 : 1e-6);
+  }
 }
 
 }  // namespace

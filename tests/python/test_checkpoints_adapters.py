@@ -54,6 +54,9 @@ def test_kohyas_alpha_is_not_summed(weights):
             "lora_q.lora_mid.weight": (2, 2),
             "lora_q.lora_up.weight": (16, 2),
         },
+        {f"{n}.{side}": shape for n in "qkv" for side, shape in (("a", (2, 16)), ("b", (16, 2)))}
+        | {"head.bias": (2,)},
+        {"q.lora_A.weight": (2, 16), "q.lora_B.weight": (12, 2), "q.scaling": ()},
         {"lora_q.lokr_w1": (4, 4), "lora_q.lokr_w2": (4, 4)},
     ],
 )

@@ -159,6 +159,23 @@ def test_settings_are_compared_as_transformers_loads_them(theta):
         average_checkpoints(["a", "b"], "refused")
 
 
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [
+        ("Llama", {"is_causal": False}),
+        ("Roberta", {"pad_token_id": 2}),
+        ("Qwen3Moe", {"norm_topk_prob": True}),
+    ],
+)
+def test_settings_that_look_harmless_and_are_not(kind, setting):
+    for name in "ab":
+        bert().save_pretrained(name)
+        getattr(transformers, f"{kind}Config")().save_pretrained(name)
+    edit("b/config.json", **setting)
+    with pytest.raises(CheckpointError, match=next(iter(setting))):
+        average_checkpoints(["a", "b"], "out")
+
+
 def test_a_setting_that_no_library_can_fill_in_is_refused():
     for name in "ab":
         bert().save_pretrained(name)

@@ -20,6 +20,13 @@ def test_it_does_not_repeat_when_the_optimizer_is_made_again():
     assert weights.float().std() < 0.08
 
 
+def test_a_round_that_moves_nothing_is_not_repeated():
+    weights = parameter(torch.full((8,), 1.5), dtype=torch.bfloat16)
+    for _ in range(1000):
+        step(optim.SGD([weights], lr=2e-4, master_weights=False), torch.ones(8))
+    assert weights.float().mean().item() == pytest.approx(1.3, abs=0.05)
+
+
 def test_an_optimizer_for_each_parameter_has_its_own():
     moves = []
     for _ in range(2):

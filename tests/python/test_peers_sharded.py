@@ -179,3 +179,30 @@ def _in_backward_with_uneven_shards():
 
 def test_ranks_agree_on_the_buckets(ranks):
     ranks.run(2, _in_backward_with_uneven_shards)
+
+
+def _with_8_bit_gradients():
+    results = []
+    for bits in (8, 32):
+        model = sharded(network())
+        optimizer = optim.SGD(model.parameters(), lr=0.1, grad_bits=bits)
+        for number in range(3):
+            for micro in range(3):
+                model(
+                    torch.randn(4, 150, generator=torch.Generator().manual_seed(3 * number + micro))
+                ).square().mean().backward()
+            assert (type(model[0].weight.grad.to_local()) is torch.Tensor) == (bits == 32)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(weights_of(model))
+    assert_on_path(*results, weights_of(network()), 0.1)
+
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = optim.SGD(model.parameters(), grad_bits=8)
+    with pytest.raises(RuntimeError, match="save nothing under DDP"):
+        model(torch.randn(4, 150)).sum().backward()
+
+
+def test_8_bit_gradients_under_fsdp2_and_not_under_ddp(ranks):
+    ranks.run(2, _with_8_bit_gradients)

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from thalweg._engine.pinned import pinned_zeros
+from thalweg._engine.pinned import pinned_zeros, wait_for_gpus
 from thalweg._engine.tensors import is_capturing, local, working_dtype
-
-_dropped_in_a_capture: list[object] = []
 
 
 @dataclasses.dataclass(slots=True)
@@ -79,19 +77,9 @@ class Accumulators:
         return dict(zip(wanted, made, strict=True))
 
     def wait_for_gpus(self) -> None:
-        """Kernels write pinned accumulators with no word to the CPU, or to the allocator that reuses them."""
         if self.on_cpu:
-            for device in {param.device for param in self.params if param.is_cuda}:
-                torch.cuda.synchronize(device)
+            wait_for_gpus()
 
     def __getstate__(self) -> object:
         self.wait_for_gpus()
         return object.__getstate__(self)
-
-    def __del__(self) -> None:
-        if not self.on_cpu or not torch.cuda.is_initialized():
-            return
-        if torch.cuda.is_current_stream_capturing():  # A wait would spoil the graph.
-            _dropped_in_a_capture.append(self.accumulators)
-        else:
-            self.wait_for_gpus()

@@ -128,12 +128,14 @@ def checked_counter(name: str, value: Any) -> float:
     return number
 
 
+def is_worth_quantizing(param: Tensor) -> bool:
+    if is_sharded(param):
+        return shards.may_quantize(param)
+    return not param.is_complex() and _core.worth_quantizing(param.shape)
+
+
 def _is_quantized(group: Group, param: Tensor) -> bool:
-    return group["state_bits"] == 8 and (
-        shards.may_quantize(param)
-        if is_sharded(param)
-        else not param.is_complex() and _core.worth_quantizing(param.shape)
-    )
+    return group["state_bits"] == 8 and is_worth_quantizing(param)
 
 
 def _slots(rule: Any, group: Group, param: Tensor) -> list[_core.Slot]:

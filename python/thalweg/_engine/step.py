@@ -18,6 +18,7 @@ from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.collectives import is_distributed
 from thalweg._engine.kernels import Kernels
 from thalweg._engine.norm import GlobalNorm, NormGroup
+from thalweg._engine.offload import is_worth_offloading
 from thalweg._engine.scalars import Scalars
 from thalweg._engine.state import Group, ParamState
 from thalweg._engine.tensors import is_sharded, realign
@@ -32,7 +33,9 @@ class Rule(Protocol):
     defaults: dict[str, Any]
     needs_whole_batches: ClassVar[bool]
 
-    def initialize(self, group: Group, param: Tensor, states: dict[Tensor, ParamState]) -> None: ...
+    def initialize(
+        self, group: Group, param: Tensor, states: dict[Tensor, ParamState], memory: "Memory"
+    ) -> None: ...
     def fall_back(self, step: "Step", group: Group, params: list[Tensor]) -> Callable[[], None]: ...
     def batches(self, group: Group) -> Iterable[list[Tensor]]: ...
     def apply(self, step: "Step", group: Group, params: list[Tensor]) -> None: ...
@@ -50,11 +53,34 @@ class Unfinished(Protocol):
         """Give up the rest of a step, and say so if part of it has been taken."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Options of a whole optimizer. They are in no group, so that a checkpoint loads with or without them."""
+
+    grad_bits: int = 32
+    offload: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.grad_bits not in (32, 8):
+            raise ValueError(f"grad_bits is {self.grad_bits!r}; it must be 32 or 8")
+        if self.offload not in (None, "state", "all"):
+            raise ValueError(f"offload is {self.offload!r}; it must be None, 'state' or 'all'")
+
+    @property
+    def stores_gradients(self) -> bool:
+        return self.grad_bits == 8 or self.offload == "all"
+
+    def offloads(self, param: Tensor) -> bool:
+        return self.offload is not None and is_worth_offloading(param)
+
+
 class Stepper:
     """What an optimizer or an average keeps from one step to the next. A copy starts afresh."""
 
-    def __init__(self, norm_group: NormGroup = None, report: Tensor | None = None) -> None:
-        self.core, self.kernels = _core.Stepper(), Kernels()
+    def __init__(
+        self, norm_group: NormGroup = None, report: Tensor | None = None, memory: Memory | None = None
+    ) -> None:
+        self.core, self.kernels, self.memory = _core.Stepper(), Kernels(), memory or Memory()
         self.lock = threading.RLock()
         self.report = (
             torch.tensor([0, math.nan], dtype=torch.float64, device="cpu") if report is None else report
@@ -253,7 +279,7 @@ class Step:
             if is_sharded(param):
                 norm = self.stepper.norm
                 self.shards[id(param)] = shards.place_of(param, norm.part_of(param), norm.mesh_of(param))
-            self.rules[number].initialize(self.groups[number], param, self.state)
+            self.rules[number].initialize(self.groups[number], param, self.state, self.stepper.memory)
         except ValueError as error:
             raise _core.ParameterError(str(error), param) from None
 

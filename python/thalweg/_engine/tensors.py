@@ -1,5 +1,7 @@
 """What the engine needs to know about PyTorch's tensors."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -56,6 +58,12 @@ def is_dense(tensor: Tensor) -> bool:
 def has_gradient(param: Tensor) -> bool:
     """A warm-up may start at lr = 0, as a dummy step does, but not with only zeros."""
     return param.grad is not None and bool(local(param.grad).any())
+
+
+def wait_for_gradient(grad: Any) -> None:
+    """For a hook. If FSDP2 has offloaded it, PyTorch 2.10 and 2.11 have not waited for the copy."""
+    if is_sharded(grad) and not grad.is_cuda and grad.device_mesh.device_type == "cuda":
+        torch.cuda.current_stream().synchronize()
 
 
 def may_be_dummy_step(optimizer: torch.optim.Optimizer) -> bool:

@@ -185,7 +185,7 @@ class Average:
 
     def copy_to_model(self) -> None:
         """Put the average into the model for good, as when training has ended."""
-        pairs = self._values(with_old_statistics=True)
+        pairs = self._values(with_old_statistics=False)
         modules.reshard(self._model)
         completely(
             functools.partial(

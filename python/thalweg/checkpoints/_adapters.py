@@ -21,6 +21,7 @@ _DOWN = re.compile(
     r"(?P<module>.*?)(?P<down>lora_A|lora_a(?=\.weight$)|lora_embedding_A|lora\d*[._]down)(?P<rest>(\.[^.]+){0,2})"
 )
 _LINEAR_KINDS = "LORA", "IA3", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "LN_TUNING", "TRAINABLE_TOKENS"
+_KEEP_THE_BASE = None, True, False, "gaussian", "eva", "orthogonal"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -51,6 +52,10 @@ class Adapters:
         self._rank = rank
         self._pair = functools.lru_cache(8)(self._compute)
         self._squares: dict[str, tuple[float, float]] = {}
+        self._scalars: dict[str, dict[str, Entry]] = {}
+        for name, entry in checkpoints[like].entries.items():
+            if entry.numel == 1 and not name.endswith(("bias", "weight")):
+                self._scalars.setdefault(name[: name.rfind(".") + 1], {})[name] = entry
         self._check_kind()
         for name in checkpoints[like].entries:
             down = re.sub(r"(lora\d*[._])up", r"\1down", re.sub("(lora_(embedding_)?)B", r"\1A", name))
@@ -103,7 +108,7 @@ class Adapters:
                 if (kind := config.get("peft_type", "LORA")) not in _LINEAR_KINDS
                 else []
             )
-            odd += [f"init_lora_weights {start}"] if re.match("pissa|olora|corda|loftq", str(start)) else []
+            odd += [f"init_lora_weights {start}"] if start not in _KEEP_THE_BASE else []
             odd += [key for key in ("target_parameters", "use_dora", "lora_bias") if config.get(key)]
             if odd:
                 raise CheckpointError(
@@ -134,6 +139,7 @@ class Adapters:
                     f"{a.source}: the factors {down!r} and {up!r} have shapes that do not fit; {REMEDY}"
                 )
         scales = self._scales(found["module"], [entry.shape[0] for entry in downs])
+        beside = self._scalars_beside(found["module"])
         rank = sum(entry.shape[0] for entry in downs)
         if self._like is None:
             rank = min(rank, self._rank or rank)
@@ -153,8 +159,7 @@ class Adapters:
             )
         else:
             scales = [scale / scales[self._like] for scale in scales]
-        if (alpha := f"{found['module']}alpha") in self._checkpoints[-1].entries:
-            self.factors[alpha] = self._checkpoints[-1].entries[alpha]  # All have the same.
+        self.factors |= beside
         weights = tuple(
             scale * coefficient for scale, coefficient in zip(scales, self._coefficients, strict=True)
         )
@@ -164,6 +169,19 @@ class Adapters:
             compute = functools.partial(lambda side: self._pair(down, up, weights, rank)[side], side)
             self.factors[name] = _Factor(self._checkpoints[-1].label, dtype, shape, compute)
         return rank
+
+    def _scalars_beside(self, module: str) -> dict[str, Entry]:
+        """Any of them may scale the product, so they must agree, and are kept as they are."""
+        found = self._scalars.get(module, {})
+        for name in found:
+            if not all(
+                name in one.entries and all_equal([one.entries[name], found[name]])
+                for one in self._checkpoints
+            ):
+                raise CheckpointError(
+                    f"tensor {name!r} may scale an adapter, and the inputs differ in it; {REMEDY}"
+                )
+        return found
 
     def _scales(self, module: str, ranks: Sequence[int]) -> list[float]:
         """What multiplies each input's product. If none says, they are taken to agree."""

@@ -104,7 +104,7 @@ def _with_heads(checkpoints: Sequence[Checkpoint], like: int) -> list[Checkpoint
 
 
 def _hidden_ties(checkpoint: Checkpoint, shared: set[str]) -> Iterator[tuple[str, str]]:
-    """A tied tensor may be stored twice in one file, and once in another. New biases are equal, but not tied."""
+    """A tied tensor may be stored twice in one file, and once in another. Constant vectors show no tie."""
     for name, entry in checkpoint.entries.items():
         for other in sorted(shared) if name not in shared and entry.dtype.is_floating_point else ():
             if all_equal([entry, checkpoint.entries[other]]):

@@ -70,7 +70,18 @@ def attach(trainer: transformers.Trainer, *averages: Average, start_on_resume: b
             )
         if trainer.model_init is not None:
             raise ValueError("with model_init each run has a new model, which the average would not follow")
-    trainer.add_callback(_Attachment(trainer, averages, start_on_resume))
+    trainer.add_callback(attachment := _Attachment(trainer, averages, start_on_resume))
+    trainer.callback_handler.callbacks.insert(0, _Ending(attachment.end))
+
+
+class _Ending(transformers.TrainerCallback):
+    """It comes first, so that other callbacks find the model as it will be saved."""
+
+    def __init__(self, end: Callable[[], None]) -> None:
+        self._end = end
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._end()
 
 
 class _Attachment(transformers.TrainerCallback):
@@ -94,7 +105,11 @@ class _Attachment(transformers.TrainerCallback):
         try:
             return train(*args, **kwargs)
         finally:
-            run, self._run = self._run, None
+            self.end()
+
+    def end(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
             run.end(keeps_model=self._holds_best)
             if isinstance(optimizer := ours(self._trainer.optimizer), AdamWScheduleFree):
                 optimizer.eval()

@@ -61,7 +61,7 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
-        choose_seed(self.param_groups, needs_gradient=False)
+        choose_seed(self.param_groups, needs_gradient=False, grad_bits=self._stepper.memory.grad_bits)
         for group in self.param_groups:
             for param in group["params"]:
                 if param.device.type in ("cpu", "cuda") and (param.is_floating_point() or param.is_complex()):

@@ -10,7 +10,7 @@ from torch import Tensor
 from thalweg import _compat
 from thalweg._engine.shards import shard_bytes
 from thalweg._engine.step import Step
-from thalweg._engine.tensors import is_capturing, is_sharded, local
+from thalweg._engine.tensors import is_capturing, is_sharded, local, wait_for_gradient
 from thalweg.optim._cut_short import abandon
 from thalweg.optim._freed import freed_like
 
@@ -69,9 +69,7 @@ class BackwardStep:
         shard = local(grad)
         if shard.is_cuda:
             self._streams.add(torch.cuda.current_stream(shard.device))
-        elif is_sharded(grad) and grad.device_mesh.device_type == "cuda":  # type: ignore[attr-defined]
-            # FSDP2 has offloaded it, and in PyTorch 2.10 and 2.11 has not waited for the copy.
-            torch.cuda.current_stream().synchronize()
+        wait_for_gradient(grad)
         self._bucket += self._ready_with(param)
         self._bytes += shard_bytes(param)  # Ranks must agree on the buckets, or their collectives differ.
         if self._bytes >= (

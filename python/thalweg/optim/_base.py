@@ -1,6 +1,7 @@
 """What all our optimizers share: PyTorch's interface on one side, one call to the engine on the other."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar, overload
@@ -12,15 +13,17 @@ from torch.optim.optimizer import ParamsT
 from thalweg import _core
 from thalweg._compat import UnscalesIfFused, not_compiled
 from thalweg._engine.norm import GlobalNorm
+from thalweg._engine.pinned import wait_for_gpus
 from thalweg._engine.scalars import as_numbers
 from thalweg._engine.seed import choose_seed
 from thalweg._engine.state import Group
-from thalweg._engine.step import Step, Stepper
+from thalweg._engine.step import Memory, Step, Stepper
 from thalweg._engine.tensors import may_be_dummy_step
 from thalweg.optim import _checkpoint, _copies
 from thalweg.optim._cut_short import CutShort, warn_of_saving
 from thalweg.optim._options import DEFAULTS
 from thalweg.optim._rule import Rule, blaming, describe
+from thalweg.optim._stored_gradients import StoredGradients
 
 Loss = TypeVar("Loss")
 
@@ -46,6 +49,7 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
 
     _rule: Rule
     _fixed_options: ClassVar[dict[str, Any]] = {}
+    _gradients: StoredGradients | None = None
     _keeps_zeros = False
     """Whether the last `zero_grad` had `set_to_none=False`."""
 
@@ -59,7 +63,9 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
 
     def _start(self, params: ParamsT, options: dict[str, Any]) -> None:
         defaults: dict[str, Any] = DEFAULTS | options | self._fixed_options | {"thalweg_format": _core.FORMAT}
-        self._stepper = Stepper(defaults.pop("grad_norm_group"))
+        self._stepper = Stepper(
+            defaults.pop("grad_norm_group"), memory=Memory(defaults.pop("grad_bits"), defaults.pop("offload"))
+        )
         # A distributed checkpoint must have every key that the live groups do, and older ones lack this.
         if defaults["master_weights"] is True:
             del defaults["master_weights"]
@@ -73,7 +79,7 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
 
     def _initialize(self, group: Group, param: Tensor) -> None:
         with blaming(self.param_groups, param):
-            self._rule_of(group).initialize(group, param, self.state)
+            self._rule_of(group).initialize(group, param, self.state, self._stepper.memory)
 
     def _loaded_group(self, saved: Group) -> Group:
         """A saved group's options under our names."""
@@ -83,17 +89,29 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         # Plain values only, so that a pickle depends on none of our inner classes. A process group cannot be
         # pickled; without it, the next clipped step says so if it is needed.
         group = "local" if self._stepper.norm.group == "local" else None
+        ours = {"report": self._stepper.report, "grad_norm_group": group}
+        self._wait_if_offloaded()
         return super().__getstate__() | {
-            "thalweg": {"report": self._stepper.report, "grad_norm_group": group}
+            "thalweg": ours | {"memory": dataclasses.asdict(self._stepper.memory)}
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` calls this too, with nothing of ours in the state.
         state = dict(state)
         if (ours := state.pop("thalweg", None)) is not None:
-            self._stepper = Stepper(ours["grad_norm_group"], ours["report"])
+            self._stepper = Stepper(ours["grad_norm_group"], ours["report"], Memory(**ours.get("memory", {})))
         torch.optim.Optimizer.__setstate__(self, state)
         self.defaults["thalweg_format"] = _core.FORMAT
+        self._follow_params()
+
+    def _follow_params(self) -> None:
+        if self._stepper.memory.stores_gradients:
+            self._gradients = self._gradients or StoredGradients(self, self._stepper.memory)
+            self._gradients.follow(self.param_groups)
+
+    def _wait_if_offloaded(self) -> None:
+        if self._stepper.memory.offload:
+            wait_for_gpus()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -118,16 +136,23 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             self._rule_of(options := self.defaults | param_group).check(options)
-            if param_group.get("grad_norm_group") is not None:
-                if param_group["grad_norm_group"] != self._stepper.norm.group:
-                    raise ValueError("grad_norm_group is an option of the whole optimizer, not of one group")
+            if self._stepper.memory.grad_bits == 8 and (
+                why := self._rule_of(options).refuses_8_bit_gradients()
+            ):
+                raise ValueError(f"{type(self).__name__} cannot take grad_bits=8: {why}")
+            whole = dataclasses.asdict(self._stepper.memory) | {"grad_norm_group": self._stepper.norm.group}
+            for name in (name for name in whole if param_group.get(name) is not None):
+                if param_group[name] != whole[name]:
+                    raise ValueError(f"{name} is an option of the whole optimizer, not of one group")
                 # ZeroRedundancyOptimizer copies its arguments into each group, and back again from ours. A
                 # process group left there would keep its state from being saved.
-                param_group["grad_norm_group"] = None
+                param_group[name] = None
         torch.optim.Optimizer.add_param_group(self, param_group)
+        self._follow_params()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._keeps_zeros = not set_to_none
+        self._follow_params()
         try:
             if self._stepper.unfinished is not None:
                 self._stepper.unfinished.abandon()
@@ -183,8 +208,13 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
 
     def _new_step(self) -> Step:
         _copies.settle()
+        self._follow_params()
         if self._stepper.needs_seed and not self.state:
-            choose_seed(self.param_groups, needs_gradient=may_be_dummy_step(self))
+            choose_seed(
+                self.param_groups,
+                needs_gradient=may_be_dummy_step(self),
+                grad_bits=self._stepper.memory.grad_bits,
+            )
             self._stepper.needs_seed = False
         groups, found_inf = list(self.param_groups), getattr(self, "found_inf", None)
         return Step(
@@ -211,6 +241,7 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         unless it is 8-bit: then use `stock_state_dict()`.
         """
         _copies.settle()
+        self._wait_if_offloaded()
         if self._stepper.unfinished is not None:
             warn_of_saving(self._stepper.unfinished.step)
         # A flattened distributed checkpoint restores only the keys that the live groups have.
@@ -237,7 +268,9 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         """
         if options := sorted({one for g in self.param_groups for one in self._rule_of(g).differences(g)}):
             raise ValueError(f"PyTorch has no {', '.join(options)}, so it could not continue this run")
-        return _checkpoint.decoded(self, self._rule_of, dtype, dropped=self._rule_of(self.defaults).defaults)
+        return _checkpoint.decoded(
+            self, self._rule_of, self._stepper.memory, dtype, dropped=self._rule_of(self.defaults).defaults
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint.

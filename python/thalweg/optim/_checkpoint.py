@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from thalweg._compat import is_under_fsdp1
 from thalweg._engine import state
 from thalweg._engine.collectives import is_distributed
+from thalweg._engine.offload import on_host
 from thalweg._engine.seed import seed_of
 from thalweg._engine.state import Group, ParamState
-from thalweg._engine.step import Stepper
-from thalweg._engine.tensors import is_sharded
+from thalweg._engine.step import Memory, Stepper
+from thalweg._engine.tensors import is_sharded, local
 from thalweg.optim import _copies
 from thalweg.optim._options import OWN_DEFAULTS, switched_on
 from thalweg.optim._rule import Rule, blaming, current_format
@@ -60,14 +61,20 @@ def _exported(name: str, value: Any) -> Any:
 
 
 def decoded(
-    optimizer: Optimizer, rule_of: RuleOf, dtype: torch.dtype | None, dropped: Iterable[str] = ()
+    optimizer: Optimizer,
+    rule_of: RuleOf,
+    memory: Memory,
+    dtype: torch.dtype | None,
+    dropped: Iterable[str] = (),
 ) -> StateDict:
     """A state dict with plain state, and without our own options or the `dropped` ones."""
     saved = optimizer.state_dict()
     groups, states = saved["param_groups"], dict(saved["state"])
     for key, (index, param) in _params(optimizer.param_groups, groups).items():
         if key in states:
-            states[key] = rule_of(groups[index]).as_stock(param, states[key], dtype)
+            states[key] = rule_of(groups[index]).as_stock(
+                on_host(param) if memory.offloads(param) else param, states[key], dtype
+            )
     ours = {*OWN_DEFAULTS, *dropped, "thalweg_format", "skipped_steps"}
     return {
         "state": states,
@@ -103,10 +110,12 @@ class Load:
             if given := others.pop(key, None):
                 loaded = self._loaded(optimizer, groups[index], param, given)
                 # Beside state that it will replace, a converted copy is only a check, and is made again
-                # later.
+                # later. Not so in pinned memory, which could run out then.
                 old = optimizer.state.get(param, {})
                 self._live.update(id(value) for key, value in given.items() if value is old.get(key))
-                self._found.append((index, param, given, None if old else loaded))
+                self._found.append(
+                    (index, param, given, None if old and not self.stepper.memory.offloads(param) else loaded)
+                )
         return {**state_dict, "state": others, "param_groups": groups}
 
     def put_back(self, optimizer: Optimizer) -> None:
@@ -128,7 +137,14 @@ class Load:
         source = saved.get(key, saved.get(key.removesuffix("_codes")))
         if not (isinstance(value, Tensor) and isinstance(source, Tensor)) or id(source) in self._live:
             return False
-        return (value.dtype, value.device) == (source.dtype, source.device)
+        return (value.dtype, value.device) == (source.dtype, source.device) and not self._was_pinned(
+            value, source
+        )
+
+    def _was_pinned(self, value: Tensor, source: Tensor) -> bool:
+        return (
+            bool(self.stepper.memory.offload) and local(value).is_pinned() and not local(source).is_pinned()
+        )
 
     def _merged(self, optimizer: Optimizer, live: Group, saved: Group) -> Group:
         """Saved options win, as in PyTorch, except for any of ours that the user has switched on."""
@@ -144,9 +160,8 @@ class Load:
         with blaming(optimizer.param_groups, param):
             if saved.get("step") is not None:
                 state.checked_counter("step", saved["step"])
-            new = self.rule_of(group).converted(
-                group, param, {key: saved[key] for key in saved if key != "noise_seed"}
-            )
+            given = {key: saved[key] for key in saved if key != "noise_seed"}
+            new = self.rule_of(group).held(group, param, given, self.stepper.memory)
         if saved.get("remainder") is not None and param.itemsize > 2:
             new["remainder"] = saved["remainder"]  # Until the next step, in case the model is yet to be cast.
         return {

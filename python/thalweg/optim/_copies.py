@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from thalweg import _core
 from thalweg._compat import not_compiled
+from thalweg._engine.pinned import wait_for_gpus
 from thalweg._engine.tensors import is_capturing
 
 _TRIM_BYTES = 16 << 20
@@ -38,6 +39,8 @@ def settle() -> None:
                 state = optimizer.state.get(param, {})
                 # A captured copy would be made again on every replay.
                 if id(state.get(key)) == identity and not is_capturing(param):
+                    if param.is_cuda and not state[key].is_cuda:
+                        wait_for_gpus()
                     state[key] = state[key].detach().clone()
                     if (freed := freed + state[key].nbytes) > _TRIM_BYTES:
                         _core.trim_heap()

@@ -142,7 +142,12 @@ class _UsersRule(TensorRule):
             weights = _like(
                 params, [read(p, live.get("remainder")) for p, live in zip(params, lives, strict=True)]
             )
-        if weights is not params or group["state_bits"] == 8 or step.skip is not None:
+        if (
+            weights is not params
+            or group["state_bits"] == 8
+            or step.skip is not None
+            or step.stepper.memory.offload
+        ):
             olds = [
                 self.dequantized(step, p, live) | {"step": live["step"]}
                 for p, live in zip(params, lives, strict=True)

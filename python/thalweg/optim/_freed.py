@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from thalweg import _compat
@@ -54,6 +55,11 @@ class FreedGradient(Tensor):
 
 def freed_like(grad: Tensor, label: str, uses: list[str]) -> Tensor:
     """Each operation that it refuses is added to `uses`."""
-    freed = _compat.without_memory(FreedGradient, local(grad))
+    like = (
+        local(grad)
+        if grad.layout == torch.strided
+        else torch.empty(grad.shape, dtype=grad.dtype, device="meta")
+    )
+    freed = _compat.without_memory(FreedGradient, like, grad.device)
     freed.label, freed.uses = label, uses
     return shards.with_shard(grad, freed)

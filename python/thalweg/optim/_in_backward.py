@@ -215,6 +215,8 @@ class InBackward:
         self._hook_params()
 
     def _check_options(self) -> None:
+        if self._stepper.memory.stores_gradients:
+            refuse("with grad_bits=8 or offload='all', which keep the gradients that it would free")
         for group in self._optimizer.param_groups:
             if (cause := self._optimizer._rule_of(group).needs_every_gradient(group)) is not None:
                 refuse(f"with {cause}")

@@ -50,6 +50,9 @@ class MatrixRule(TensorRule):
         """A factor on those updates."""
         raise NotImplementedError
 
+    def refuses_8_bit_gradients(self) -> str:
+        return "orthogonalizing amplifies their rounding noise. Use offload='all' or step_in_backward"
+
     def batches(self, group: Group) -> Iterator[list[Tensor]]:
         alike: dict[Any, list[Tensor]] = {}
         for param in group["params"]:

@@ -1,5 +1,6 @@
 """Sorts a model's parameters: Muon gets what is known to be a hidden linear map, and AdamW the rest."""
 
+import collections
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator
@@ -23,7 +24,7 @@ _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 _WEIGHT = re.compile(r"weight(_v|_orig)?|parametrizations\.weight\.original1?")
 """A layer's weight, also under weight norm, spectral norm or pruning."""
-_HEAD = re.compile(r"(\w+_)?(heads?|classifier)|conv_out")
+_HEAD = re.compile(r"(\w+_)?(heads?|classifier|logits)|conv_out|actor|critic|policy|output")
 """A module of such a name, at any depth, may hold an output layer that no library states."""
 _OUTPUT_SIZES = "num_classes", "num_labels", "vocab_size"
 
@@ -41,10 +42,17 @@ class MuonGroups(list[dict[str, Any]]):
 
     def __repr__(self) -> str:
         lines = []
+        patterns = collections.Counter(one for own in self._names.values() for one in set(map(_pattern, own)))
         for title, own in self._names.items():
             lines.append(f"{title}: {sum(param.numel() for param in own.values()):,} parameters")
-            lines += dict.fromkeys("  " + re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in own)
+            lines += dict.fromkeys(
+                f"  {_pattern(name) if patterns[_pattern(name)] == 1 else name}" for name in own
+            )
         return "\n".join(lines)
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
 
 
 def muon_groups(
@@ -95,6 +103,13 @@ def muon_groups(
     uses = list(model.named_parameters(remove_duplicate=False))
     included, excluded = (_matching(patterns, uses) for patterns in (include, exclude))
     heads = _heads(model) if head is None else [head] if isinstance(head, nn.Module) else list(head)
+    own = set(model.modules())
+    for layer in (
+        layer
+        for layer in heads
+        if not isinstance(layer, nn.Module) or (head is not None and layer not in own)
+    ):
+        raise ValueError(f"head must be one or more of the model's own modules; got {layer!r:.80}")
     in_heads = {id(param) for layer in heads for param in layer.parameters()}
     kinds: dict[int, str] = {}
     for name, param in uses:
@@ -116,6 +131,8 @@ def muon_groups(
 def _matching(patterns: str | Iterable[str], uses: list[tuple[str, nn.Parameter]]) -> set[int]:
     ids: set[int] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"include and exclude take patterns for names; got a {type(pattern).__name__}")
         if not (
             found := {
                 id(param) for name, param in uses if fnmatch.fnmatchcase(without_wrappers(name), pattern)
@@ -143,7 +160,9 @@ def _is_of(layer: object, library: str, name: str) -> bool:
 
 def _kind(layer: Any, name: str, param: Tensor) -> str:
     shape, is_weight = tuple(param.shape), bool(_WEIGHT.fullmatch(name))
-    if sum(length > 1 for length in shape) < 2 or "Norm" in type(layer).__name__:
+    if sum(length > 1 for length in shape) < 2 or (
+        "Norm" in type(layer).__name__ and not isinstance(layer, nn.Linear | Convolution)
+    ):
         return "vector"
     if is_weight and isinstance(layer, nn.Linear) and shape == (layer.out_features, layer.in_features):
         return "matrix"
@@ -179,6 +198,8 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     sizes = {
         size for holder in holders for name in _OUTPUT_SIZES if isinstance(size := holder.get(name), int)
     }
+    tables = [] if stated else [one for one in model.modules() if isinstance(one, nn.Embedding)]
+    sizes |= {one.num_embeddings for one in tables} - {one.embedding_dim for one in tables}
     by_size = [
         one
         for one in layers
@@ -187,7 +208,9 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     by_name = [
         one
         for name, one in model.named_modules()
-        if _HEAD.fullmatch(name.rpartition(".")[2]) and not _is_in_a_block(name)
+        if _HEAD.fullmatch(name.rpartition(".")[2])
+        and (isinstance(one, nn.Linear) or not name.endswith(("actor", "critic", "policy")))
+        and (not _is_in_a_block(name) or name.endswith(".head"))
     ]
     return [*(stated or layers[-1:]), *by_size, *by_name]
 

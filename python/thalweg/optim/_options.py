@@ -1,7 +1,7 @@
 """The options that all optimizers share: their types, defaults and help."""
 
 import inspect
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from torch import Tensor
 
@@ -21,6 +21,8 @@ class Shared(TypedDict, total=False):
     max_grad_norm: float | None
     state_bits: int
     master_weights: bool
+    grad_bits: int
+    offload: Literal["state", "all"] | None
     grad_norm_group: NormGroup
 
 
@@ -32,6 +34,8 @@ DEFAULTS: dict[str, Any] = {
     "differentiable": False,
     "fused": None,
     **OWN_DEFAULTS,
+    "grad_bits": 32,
+    "offload": None,
     "grad_norm_group": None,
 }
 
@@ -46,6 +50,10 @@ _OPTIONS = """\
     master_weights: Keep float32 master weights for bf16 and fp16 parameters, in 2 extra bytes each, or 1
         (with less precision) under `state_bits=8`. False uses stochastic rounding instead. Can be set per
         parameter group.
+    grad_bits: 8 keeps the gradients of large tensors as 8-bit integers, from the moment that they arrive.
+        Gradient accumulation and clipping work as usual. The default, 32, leaves them as they are.
+    offload: "state" keeps a GPU model's optimizer state and master weights in pinned CPU memory, and "all"
+        its gradients too. The results are the same.
     grad_norm_group: The process group that the parameters are split over, under ZeRO, FSDP1 or pipeline
         parallelism, or "local" for this rank's norm alone. DDP and FSDP2 need neither.
     maximize: Maximize the objective instead of minimizing it.

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from thalweg import _core
 from thalweg._engine import state
+from thalweg._engine.offload import offloaded, on_host
+from thalweg._engine.pinned import wait_for_gpus
 from thalweg._engine.seed import SEEDED, seed_of
 from thalweg._engine.state import Group, ParamState
-from thalweg._engine.step import Step
+from thalweg._engine.step import Memory, Step
 from thalweg._engine.tensors import is_capturing
 from thalweg.optim._fall_back import stock_step
 
@@ -38,16 +40,31 @@ class Rule:
         """Why it cannot step in backward, if it cannot."""
         return None
 
+    def refuses_8_bit_gradients(self) -> str | None:
+        """Why they would spoil it, if they would."""
+        return None
+
     def converted(self, group: Group, param: Tensor, old: ParamState) -> ParamState:
         """Return the state in the form that is stepped, or new state if there is none. It may edit `old`."""
         return state.converted(self, group, param, old, fresh=all(value is None for value in old.values()))
 
-    def initialize(self, group: Group, param: Tensor, states: dict[Tensor, ParamState]) -> None:
+    def held(self, group: Group, param: Tensor, old: ParamState, memory: Memory) -> ParamState:
+        """Likewise, and in its place. State that is to be offloaded does not pass through the GPU."""
+        if not memory.offloads(param):
+            return self.converted(group, param, old)
+        wait_for_gpus()
+        reads_weights = self.name is None and not old
+        return offloaded(param, self.converted(group, param if reads_weights else on_host(param), old), old)
+
+    def initialize(
+        self, group: Group, param: Tensor, states: dict[Tensor, ParamState], memory: Memory
+    ) -> None:
         """Make or convert a parameter's live state."""
         current_format(group)
         old, captures = states.get(param, {}), is_capturing(param)
         seed = old.pop("noise_seed", None)  # ZeRO gives each rank its own state, but the groups of rank 0.
-        new = None if captures and not old else self.converted(group, param, state.as_edited(param, old))
+        is_late = captures and (not old or memory.offloads(param))
+        new = None if is_late else self.held(group, param, state.as_edited(param, old), memory)
         if new is None or new.keys() != old.keys() or any(new[key] is not old[key] for key in new):
             if new is None or captures:
                 raise ValueError("it has no state yet: call opt.step() once before capturing a CUDA graph")

@@ -51,7 +51,7 @@ class TensorRule(Rule):
             elif (
                 isinstance(value, Tensor) and key not in ("step", "remainder") and not key.endswith("_scales")
             ):
-                plain[key] = value if step.skip is None else value.clone()
+                plain[key] = _beside(step, param, value, copy=step.skip is not None)
         return plain
 
     def store(self, step: Step, group: Group, param: Tensor, shard: Tensor, name: str) -> None:
@@ -59,7 +59,11 @@ class TensorRule(Rule):
         live, skip = step.state[param], None if step.skip is None else step.skip.to(param.device)
         if name in live:
             stored = local(live[name])
-            stored.copy_(shard if skip is None else torch.where(skip != 0, stored, shard))
+            new = shard if skip is None else torch.where(skip != 0, _beside(step, param, stored), shard)
+            if _is_offloaded(param, stored):
+                step.stepper.kernels.combine([new.to(stored.dtype)], [1], stored)
+            else:
+                stored.copy_(new)
             return
         step.stepper.kernels.core.encode(
             shard.to(working_dtype(param.dtype)).contiguous(),
@@ -74,6 +78,18 @@ class TensorRule(Rule):
         )
 
 
+def _is_offloaded(param: Tensor, value: Tensor) -> bool:
+    return param.is_cuda and not value.is_cuda and local(value).is_pinned()
+
+
+def _beside(step: Step, param: Tensor, value: Tensor, *, copy: bool = False) -> Tensor:
+    """A state on its parameter's device. A kernel fetches it, so that nothing waits."""
+    if not _is_offloaded(param, value):
+        return value.clone() if copy else value
+    shard = torch.empty_like(local(value), device=param.device)
+    return shards.with_shard(value, step.stepper.kernels.combine([value], [1], shard))
+
+
 def gradients_of(step: Step, group: Group, params: list[Tensor], *, copy: bool) -> Iterator[Tensor]:
     """Each local shard of a batch in the working dtype: unscaled, clipped, and negated for `maximize`."""
     dtype, factor, negates = working_dtype(params[0].dtype), step.grad_factor, bool(group["maximize"])
@@ -81,7 +97,7 @@ def gradients_of(step: Step, group: Group, params: list[Tensor], *, copy: bool) 
     is_indirect = step.gradients or is_sharded(params[0])
     for param in params:
         grad: Any = local(step.gradients.get(id(param), param.grad)) if is_indirect else param.grad  # type: ignore[arg-type]
-        if must_copy or grad.dtype is not dtype:
+        if must_copy or grad.dtype is not dtype or type(grad) is not Tensor:
             grad = grad.to(dtype, copy=True)
         elif copy:
             grad = copy_on_write(grad)

@@ -6,12 +6,33 @@
 
 namespace thalweg::cuda {
 
+/// The scale of the block that has this element, if the gradient is in blocks.
+template <DType D>
+THALWEG_INLINE float scale_at(const core::Job& job, std::int64_t element) {
+  if constexpr (D == DType::int8) {
+    const std::int64_t row = job.blocks.rows == 1 ? 0 : element / job.blocks.row_length;
+    return in_global_memory(
+        job.grad_scales)[row * job.blocks.per_row + (element - row * job.blocks.row_length) / block_size];
+  }
+  return 0;
+}
+
+template <class T, DType D>
+THALWEG_INLINE T gradient_of(Stored<D> stored, float scale) {
+  if constexpr (D == DType::int8) {
+    return decoded(stored, scale);
+  } else {
+    return widened<T, D>(stored);
+  }
+}
+
 /// A thread block takes one strip of one band, and reads it once for both sums. Its warps take the rows in
 /// turn, and each thread keeps to the same columns.
 template <Variant V, class T = Working<V>>
-THALWEG_INLINE void sum_tile(const Operand grad, const core::Reduction& reduction,
+THALWEG_INLINE void sum_tile(const core::Job& job, const core::Reduction& reduction,
                              const std::int64_t* geometry, core::Unscale<T> unscale, unsigned tile) {
   using S = Stored<V.grad>;
+  const Operand grad = job.grad;
   using R = Run<core::strip_columns / warp_size, V.packet, V.strided>;
   constexpr int warps = threads_per_block / warp_size;
   constexpr int rows_in_flight = V.packet > 1 && sizeof(S) < 8 && sizeof(T) < 8 ? 2 : 1;
@@ -31,19 +52,24 @@ THALWEG_INLINE void sum_tile(const Operand grad, const core::Reduction& reductio
   const std::int64_t first = (matrix * reduction.rows.count + first_row) * columns + first_column + offset;
   T* const row_sums = in_global_memory(reduction.strip_sums<T>(matrix, strip)) + first_row;
 
+  const auto run_of = [&](int row) {
+    return R::of(geometry, first + row * columns, row < height ? width - offset : 0);
+  };
   std::array<T, R::width> column_sums{};
   THALWEG_DO_NOT_UNROLL
   for (int row = warp * rows_in_flight; row < height; row += warps * rows_in_flight) {
-    const auto rows = each<rows_in_flight>([&](int k) {
-      return R::of(geometry, first + (row + k) * columns, row + k < height ? width - offset : 0)
-          .template read<S>(grad);
-    });
+    const auto rows = each<rows_in_flight>([&](int k) { return run_of(row + k).template read<S>(grad); });
     THALWEG_UNROLL
     for (int k = 0; k < rows_in_flight; ++k) {
+      const R run = run_of(row + k);
       T sum = 0;
+      float scale = 0;
       THALWEG_UNROLL
       for (int i = 0; i < R::width; ++i) {
-        const T g = unscale(widened<T, V.grad>(R::template get<S>(rows[k], i)));
+        if (i % R::packet == 0 && run.has_packet(i / R::packet)) {
+          scale = scale_at<V.grad>(job, run.first + R::place(i));
+        }
+        const T g = unscale(gradient_of<T, V.grad>(R::template get<S>(rows[k], i), scale));
         sum += g * g;
         column_sums[i] += g * g;
       }
@@ -73,7 +99,7 @@ THALWEG_INLINE void sum_tile(const Operand grad, const core::Reduction& reductio
 
 /// For vectors and narrow matrices: a thread takes one row, or one band of one column.
 template <Variant V, class T = Working<V>>
-THALWEG_INLINE void sum_line(const Operand grad, const core::Reduction& reduction,
+THALWEG_INLINE void sum_line(const core::Job& job, const core::Reduction& reduction,
                              const std::int64_t* geometry, core::Unscale<T> unscale, std::int64_t chunk) {
   const std::int64_t rows = reduction.rows.count;
   const std::int64_t columns = reduction.columns.count;
@@ -95,6 +121,7 @@ THALWEG_INLINE void sum_line(const Operand grad, const core::Reduction& reductio
   }
 
   using S = Stored<V.grad>;
+  const Operand grad = job.grad;
   constexpr int in_flight = 8;
   const std::int64_t stride = is_row ? 1 : columns;
   T sum = 0;
@@ -106,7 +133,8 @@ THALWEG_INLINE void sum_line(const Operand grad, const core::Reduction& reductio
     T part = 0;
     THALWEG_UNROLL
     for (int i = 0; i < in_flight; ++i) {
-      const T g = unscale(widened<T, V.grad>(stored[i]));
+      const float scale = done + i < count ? scale_at<V.grad>(job, first + (done + i) * stride) : 0;
+      const T g = unscale(gradient_of<T, V.grad>(stored[i], scale));
       part += g * g;
     }
     sum += part;

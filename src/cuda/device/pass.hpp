@@ -16,7 +16,7 @@ template <Variant V>
 THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const core::Constants& constants) {
   static_assert(max_states == 3);
   Weights<V> weights(at, job);
-  Elements<V, Variant::grad_part, V.grad> grads(at, job.grad);
+  Gradient<V> grads(at, job);
   StateOrFactor<V, 0> first(at, job);
   StateOrFactor<V, 1> second(at, job);
   StateCodec<V, 2> third(at, job);

@@ -40,7 +40,7 @@ THALWEG_INLINE void factor(const core::Job& job, const core::Reduction& reductio
 template <PhaseVariant P, Variant V = P.tensors, class T = Working<V>>
 THALWEG_INLINE void add_updates(const Position<V>& at, const core::Job& job, core::Unscale<T> unscale,
                                 Adafactor::Scale<T> scale, std::array<T, 2>& sums) {
-  Elements<V, Variant::grad_part, V.grad> grads(at, job.grad);
+  Gradient<V> grads(at, job);
   StateOrFactor<V, 0> rows(at, job);
   StateOrFactor<V, 1> columns(at, job);
   if constexpr (P.reads_weights) {
@@ -69,7 +69,7 @@ THALWEG_INLINE void add_distances(const Position<V>& at, const core::Job& job,
                                   std::array<T, 2>& sums) {
   using R = typename Position<V>::R;
   Weights<V> weights(at, job);
-  Elements<V, Variant::grad_part, V.grad> grads(at, job.grad);
+  Gradient<V> grads(at, job);
   const auto sample = [&](int i, T& start, T& s) {
     const T weight = weights.get(i / 2)[i % 2];
     start = distance.starts ? weight : start;
@@ -169,11 +169,9 @@ THALWEG_INLINE void reduce(const ReductionArguments& arguments) {
   const core::Job& job = arguments.list.jobs[place.job];
   const core::Reduction& reduction = arguments.reductions[job.reduction];
   if constexpr (P.tiled) {
-    sum_tile<P.tensors>(job.grad, reduction, arguments.geometry, core::Unscale<T>::by(grad_factor),
-                        place.chunk);
+    sum_tile<P.tensors>(job, reduction, arguments.geometry, core::Unscale<T>::by(grad_factor), place.chunk);
   } else if constexpr (P.phase == core::Phase::lines) {
-    sum_line<P.tensors>(job.grad, reduction, arguments.geometry, core::Unscale<T>::by(grad_factor),
-                        place.chunk);
+    sum_line<P.tensors>(job, reduction, arguments.geometry, core::Unscale<T>::by(grad_factor), place.chunk);
   } else if constexpr (P.phase == core::Phase::gather) {
     if (const std::int64_t line = std::int64_t{place.chunk} * threads_per_block + threadIdx.x;
         line < reduction.lines_to_gather()) {

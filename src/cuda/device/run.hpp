@@ -6,6 +6,7 @@
 
 #include "cuda/device/lanes.hpp"
 #include "cuda/device/thread.hpp"
+#include "formats/blocks.hpp"
 
 namespace thalweg::cuda {
 
@@ -28,6 +29,12 @@ THALWEG_INLINE T widened(Stored<D> stored) {
   } else {
     return static_cast<T>(stored);
   }
+}
+
+/// One of a gradient's 8-bit codes.
+THALWEG_INLINE float decoded(std::uint8_t code, float scale) {
+  const auto lane = static_cast<std::uint16_t>(static_cast<std::int8_t>(code));
+  return formats::SignedBlocks::decode<formats::OneLane>(lane, formats::Grid::of(scale))[0];
 }
 
 /// Calls `visit.template operator()<D>()` for a floating dtype.

@@ -138,6 +138,32 @@ class Elements {
   std::conditional_t<narrow, std::array<Halves, V.width / 2>, std::array<S, V.width>> new_;
 };
 
+/// The gradient, in any floating dtype or in blocks.
+template <Variant V>
+class Gradient {
+  static constexpr bool blocked = V.grad == DType::int8;
+
+ public:
+  THALWEG_INLINE Gradient(const Position<V>& at, const core::Job& job)
+      : elements_(at, job.grad),
+        scale_(blocked && at.run.has_packet(0) ? in_global_memory(job.grad_scales)[at.block] : 0) {}
+  THALWEG_INLINE void arrange(const Position<V>& at) { elements_.arrange(at); }
+
+  [[nodiscard]] THALWEG_INLINE Two<V> values(int j) const {
+    if constexpr (blocked) {
+      const auto floats = formats::SignedBlocks::decode<TwoLanes>(
+          elements_.template bits<Byte::sign_extended>(j), formats::Grid::of(scale_));
+      return {floats[0], floats[1]};
+    } else {
+      return elements_.values(j);
+    }
+  }
+
+ private:
+  Elements<V, Variant::grad_part, V.grad> elements_;
+  float scale_;
+};
+
 template <class T>
 THALWEG_INLINE formats::AllFloats<TwoLanes> floats_of(std::array<T, 2> values) {
   return {static_cast<float>(values[0]), static_cast<float>(values[1])};
@@ -200,7 +226,7 @@ class Weights<V, false> {
 template <Variant V, int I, Format F = Variant(V).states[I]>
 class StateCodec {
   using R = typename Position<V>::R;
-  using Codec = std::conditional_t<F == Format::signed8, formats::SignedBlocks, formats::PositiveBlocks>;
+  using Codec = formats::BlocksOf<F>;
   static constexpr bool blocked = traits_of(F).blocked;
 
  public:
@@ -211,7 +237,7 @@ class StateCodec {
 
   [[nodiscard]] THALWEG_INLINE Two<V> get(int j) const {
     if constexpr (blocked) {
-      constexpr Byte in = F == Format::signed8 ? Byte::sign_extended : Byte::low;
+      constexpr Byte in = F == Format::positive8 ? Byte::low : Byte::sign_extended;
       const auto floats =
           Codec::template decode<TwoLanes>(elements_.template bits<in>(j), formats::Grid::of(scale_));
       return {floats[0], floats[1]};

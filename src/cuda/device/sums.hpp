@@ -81,6 +81,26 @@ THALWEG_INLINE double squares_of(const Operand& grad, const std::int64_t* geomet
   return sum;
 }
 
+/// Likewise for a chunk of 8-bit blocks, of which each thread takes part of one.
+THALWEG_INLINE double squares_of_blocks(const core::Job& job, std::int64_t chunk) {
+  constexpr int share = chunk_elements / threads_per_block;
+  const std::int64_t block = chunk * chunk_blocks + threadIdx.x / (block_size / share);
+  if (block >= block_count(job)) {
+    return 0;
+  }
+  const auto [first, column] = core::place_of(job.blocks, block);
+  const auto start = static_cast<int>(threadIdx.x % (block_size / share) * share);
+  const std::int64_t count = job.blocks.row_length - column - start;
+  const auto* codes = in_global_memory(static_cast<const std::uint8_t*>(job.grad.data)) + first + start;
+  const float scale = in_global_memory(job.grad_scales)[block];
+  if (count >= share && reinterpret_cast<std::uintptr_t>(codes) % 16 == 0) {
+    using P = Packet<std::uint8_t, 16>;
+    const auto packets = each<share / 16>([&](int p) { return P(reinterpret_cast<const P*>(codes)[p]); });
+    return sum_of_squares<share>([&](int i) { return decoded(packets[i / 16].get(i % 16), scale); });
+  }
+  return sum_of_squares<share>([&](int i) { return i < count ? decoded(codes[i], scale) : 0; });
+}
+
 THALWEG_INLINE void squares(const SquaresArguments& arguments) {
   const Place place = place_in(arguments.list);
   const core::Job& job = arguments.list.jobs[place.job];
@@ -88,7 +108,9 @@ THALWEG_INLINE void squares(const SquaresArguments& arguments) {
   const std::int64_t first = std::int64_t{place.chunk} * chunk_elements;
   const auto count = static_cast<int>(formats::smaller<std::int64_t>(size_of(job) - first, chunk_elements));
   double sum = 0;
-  if (job.norm_part == arguments.norm_part) {
+  if (job.norm_part == arguments.norm_part && grad.dtype == DType::int8) {
+    sum = squares_of_blocks(job, place.chunk);
+  } else if (job.norm_part == arguments.norm_part) {
     with_floating(grad.dtype,
                   [&]<DType D>() { sum = squares_of<D>(grad, arguments.geometry, first, count); });
   }

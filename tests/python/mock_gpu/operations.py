@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mock_gpu.device import GPU, admit, current, holder_of, is_pinned, on_gpu, placed, poison, tensors_in
 from thalweg import _compat
+from thalweg._engine.stored_gradient import StoredGradient
 
 _ANSWERS = {"device": GPU, "is_cuda": True, "is_cpu": False, "get_device": 0}
 _MOVES = ("to", "cuda", "cpu", "type_as")
@@ -105,6 +106,9 @@ class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(hasattr(kind, "device_mesh") for kind in types):
             return NotImplemented  # A DTensor comes back with its shards.
+        if StoredGradient in types:  # Its own operations are the mock's too.
+            with _Functions(), self, torch._C._EnableTorchFunction(), _into(None):
+                return StoredGradient.__torch_dispatch__(func, types, args, kwargs)
         kwargs, device, name = kwargs or {}, current(), func.overloadpacket.__name__
         if str(kwargs.get("device")).startswith("cuda") and not types:  # From inside another function.
             with _into("gpu"):
@@ -132,7 +136,7 @@ class _Operators(TorchDispatchMode):
 
         is_captured = device.graph is not None and place == "gpu" and torch.Tag.inplace_view not in func.tags
         result = device.graph.record(func, args, kwargs) if is_captured else func(*args, **kwargs)
-        for tensor in tensors_in(result) if place != "cpu" else ():
+        for tensor in tensors_in(result) if place != "cpu" and str(kwargs.get("device")) != "meta" else ():
             placed(tensor, place)
         return result
 
@@ -174,11 +178,11 @@ def _run_backward(*args, **kwargs):
         return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
 
-def _without_memory(kind, like, make=_compat.without_memory):
+def _without_memory(kind, like, device, make=_compat.without_memory):
     """PyTorch makes such a tensor out of the modes' sight."""
     with torch._C.DisableTorchFunction():
-        tensor = make(kind, like)
-    holder_of(tensor).place = "gpu" if on_gpu(like) else "cpu"
+        tensor = make(kind, like, "cpu")
+    holder_of(tensor).place = _place_of(device)
     return tensor
 
 

@@ -31,7 +31,8 @@ def as_loaded(config: Config) -> Config | None:
 
 def _by_transformers(library: Any, config: Config) -> Any:
     kind = library.CONFIG_MAPPING[config["model_type"]]
-    return kind.from_dict(config).to_dict() | {"model_type": kind.model_type}  # A type may have aliases.
+    # Every model reads `is_causal`, which no class declares. A type may have aliases.
+    return {"is_causal": True} | kind.from_dict(config).to_dict() | {"model_type": kind.model_type}
 
 
 def _by_peft(library: Any, config: Config) -> Any:
@@ -40,7 +41,12 @@ def _by_peft(library: Any, config: Config) -> Any:
 
 def _by_diffusers(library: Any, config: Config) -> Any:
     arguments = inspect.signature(getattr(library, config["_class_name"])).parameters.values()
-    return {one.name: config.get(one.name, one.default) for one in arguments if one.default is not one.empty}
+    loaded = {
+        one.name: config.get(one.name, one.default) for one in arguments if one.default is not one.empty
+    }
+    if config["_class_name"].startswith("FlowMatch") or loaded.get("prediction_type") == "flow_prediction":
+        loaded["prediction_type"] = "flow_prediction"
+    return loaded
 
 
 _LOADERS = {"transformers": _by_transformers, "peft": _by_peft, "diffusers": _by_diffusers}

@@ -10,15 +10,16 @@ from thalweg.checkpoints.formats.folder import config_of, places_in, read_json
 from thalweg.checkpoints.formats.vocabulary import vocabulary_differences
 
 _HARMLESS = re.compile(
-    r"_.*|.*(_version|drop(out)?(_\w+)?|dtype|_token_ids?|_path|_implementation|_loss\w*|_coef|_prob|_penalty)|.*drop_path.*"
-    r"|architectures|auto_map(ping)?|use_cache|gradient_checkpointing|initializer_.*|init_.*|problem_type|num_labels"
-    r"|label2id|finetuning_task|task_.*|summary_.*|output_.*|return_dict.*|torchscript|use_bfloat16|pruned_heads"
+    r"_.*|.*(_version|drop(out)?(_\w+)?|dtype|_token_ids?|_path|_implementation|_loss\w*)|.*drop_path.*"
+    r"|architectures|auto_map(ping)?|use_cache|gradient_checkpointing|initializer_.*|init_(\w*std|\w*weights)|problem_type|num_labels"
+    r"|label2id|finetuning_task|task_.*|output_(attentions|hidden_states|past|scores|router_logits)|return_dict.*|torchscript|use_bfloat16|pruned_heads"
     r"|(max|min)_(length|new_tokens|position_embeddings)|num_beam.*|do_sample|temperature|top_[kp]|early_stopping"
     r"|no_repeat_.*|.*suppress_tokens|forced_.*|mask_(time|feature)_.*|apply_spec_augment|sample_size|pretraining_tp"
     r"|inference_mode|revision|target_modules|modules_to_save|tokenizer_class|prefix|chunk_size_feed_forward"
     r"|.*processor_(class|type)|feature_extractor_type|(crop_)?size|requires_safety_checker|steps_offset"
     r"|timestep_spacing|clip_sample.*|set_alpha_to_one|skip_prk_steps|use_\w+_sigmas|solver_.*|algorithm_type"
-    r"|stage_names|out_features"
+    r"|stage_names|out_features|(length|repetition|diversity)_penalty|variance_type"
+    r"|layers_(to_transform|pattern)|exclude_modules"
 )
 LORA_SCALE = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 _BESIDE = "model_index.json", "scheduler_config.json", "preprocessor_config.json", "sentence_bert_config.json"
@@ -94,7 +95,14 @@ def _differences(one: Config, other: Config, *, strict: bool, within: str = "") 
     for key in (key for key in one | other if strict or (key in one and key in other)):
         if (a := one.get(key)) == (b := other.get(key)):
             continue
-        if _HARMLESS.fullmatch(key) or (key == "id2label" and not (_are_named(a) and _are_named(b))):
+        shifts_positions = (
+            key == "pad_token_id" and "type_vocab_size" in one and None not in (a, b)
+        )  # As in RoBERTa.
+        if (
+            (_HARMLESS.fullmatch(key) and not shifts_positions)
+            or {str(a), str(b)} == {"silu", "swish"}
+            or (key == "id2label" and not (_are_named(a) and _are_named(b)))
+        ):
             continue
         if isinstance(a, dict) and isinstance(b, dict) and key not in LORA_SCALE:
             yield from _differences(a, b, strict=strict or key.startswith("rope_"), within=f"{within}{key}.")
