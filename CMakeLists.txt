@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(thalweg VERSION 0.1.0 LANGUAGES CXX
+project(thalweg VERSION 0.3.0 LANGUAGES CXX
         DESCRIPTION "First-order optimizers, weight averaging and loss planes")
 
 option(THALWEG_PYTHON "Build the Python extension" OFF)

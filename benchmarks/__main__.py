@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from benchmarks import files, gradients, more_rules, pieces, planes, shards, steps
+from benchmarks import files, gradients, more_rules, pieces, planes, record, shards, steps
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import describe_machine
 
@@ -19,6 +19,7 @@ SECTIONS: dict[str, Callable[[steps.Bench], None]] = {
     "layouts": steps.layouts,
     "gradients": gradients.gradients,
     "offload": gradients.offload,
+    "record": record.record,
     "shards": shards.shards,
     "files": lambda _: files.averaging(),
     "planes": lambda _: planes.planes(),

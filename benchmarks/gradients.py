@@ -1,5 +1,7 @@
 """8-bit gradients, and offload."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,7 @@ def _gradients_row(bench: Bench, shape: str) -> Row:
     ours.step()
     adamw.step()
     torch.testing.assert_close(ours.grad_norm, adamw.grad_norm, rtol=0.01, atol=0)
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "add": lambda: add_to(model.weights),
         "dense add": lambda: add_to(dense.weights),
         "momentum": momentum.step,

@@ -66,6 +66,9 @@ struct Parameter {
   Shard shard{};                   ///< With a negative `norm_part` it is a replica, and adds to no sum.
   /// With these, `grad` is the codes of a `Format::gradient8`, as `Engine::accumulate` leaves them.
   TensorView grad_scales{};
+  /// If given, three numbers on its device get sums of squares: of `grad` as it is given, of the change in
+  /// the weight with its remainder, and of that weight afterwards. A skipped step sets them too.
+  double* squares = nullptr;
 };
 
 [[nodiscard]] inline Storage storage_of(const Parameter& parameter) {
@@ -170,6 +173,10 @@ class Engine {
 
   /// Forgets a step that has begun. What was stepped stays so.
   void abandon();
+
+  /// The `id` of a parameter whose gradient was not finite, the last time that a norm found one. This never
+  /// waits, so a GPU's may show some steps late.
+  [[nodiscard]] std::optional<std::uint32_t> bad_gradient() const;
 
   [[nodiscard]] bool has_begun() const;
   /// Whether the step that has begun has stepped this prepared parameter.

@@ -2,15 +2,16 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <type_traits>
+#include <vector>
 
 #include "thalweg/scalar.hpp"
 
 namespace thalweg {
 
-/// Somebody else's tensor. It owns neither the elements nor the `shape` and `strides` arrays, and
-/// `data` needs only the alignment of one element.
+/// Somebody else's tensor. It does not own the elements, and `data` needs only the alignment of one element.
 struct TensorView {
   static constexpr std::size_t max_rank = 64;
 
@@ -32,9 +33,20 @@ struct TensorView {
         device(device),
         size(static_cast<std::int64_t>(elements.size())) {}
 
-  /// The same memory under a shape, with `size` set to match.
+  /// The same memory under a shape, with `size` set to match. The view keeps a copy of both arrays.
   [[nodiscard]] TensorView with_shape(std::span<const std::int64_t> new_shape,
                                       std::span<const std::int64_t> new_strides = {}) const {
+    const auto both = std::make_shared<std::vector<std::int64_t>>(new_shape.begin(), new_shape.end());
+    both->insert(both->end(), new_strides.begin(), new_strides.end());
+    const std::span<const std::int64_t> all(*both);
+    TensorView view = with_borrowed_shape(all.first(new_shape.size()), all.subspan(new_shape.size()));
+    view.extents_ = both;
+    return view;
+  }
+
+  /// Likewise with no allocation. The arrays must outlive the view.
+  [[nodiscard]] TensorView with_borrowed_shape(std::span<const std::int64_t> new_shape,
+                                               std::span<const std::int64_t> new_strides = {}) const {
     TensorView view = *this;
     view.shape = new_shape;
     view.strides = new_strides;
@@ -47,6 +59,9 @@ struct TensorView {
 
   /// False for a default-constructed view, which stands for "none".
   [[nodiscard]] bool present() const { return data != nullptr || size != 0 || !shape.empty(); }
+
+ private:
+  std::shared_ptr<const std::vector<std::int64_t>> extents_;
 };
 
 }  // namespace thalweg

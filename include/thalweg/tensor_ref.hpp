@@ -54,7 +54,7 @@ class TensorRef {
 
   /// The view is good for as long as this object lives. An Eigen object with one row or column is a vector.
   [[nodiscard]] TensorView view() const {
-    return rank_ == 0 ? view_ : view_.with_shape({shape_.data(), rank_}, {strides_.data(), rank_});
+    return rank_ == 0 ? view_ : view_.with_borrowed_shape({shape_.data(), rank_}, {strides_.data(), rank_});
   }
 
   /// True for an Eigen object whose columns lie together. Its state is laid out likewise.

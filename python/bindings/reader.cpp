@@ -54,6 +54,7 @@ void Reader::start(nb::handle step) {
   state_ = field<nb::dict>(step, "state");
   shards_ = field<nb::dict>(step, "shards");
   gradients_ = field<nb::dict>(step, "gradients");
+  squares_ = field<nb::dict>(step, "squares");
   groups_ = field<nb::list>(step, "groups");
   rules_ = field<nb::list>(step, "rules");
   for (const nb::handle average : field<nb::list>(step, "averages")) {
@@ -66,7 +67,7 @@ void Reader::release() {
   viewer.release();
   averages_.clear();
   rule_.reset();
-  state_ = shards_ = gradients_ = groups_ = rules_ = nb::object();
+  state_ = shards_ = gradients_ = groups_ = rules_ = squares_ = nb::object();
 }
 
 Found Reader::read(nb::handle step, bool with_gradients) {
@@ -216,6 +217,11 @@ bool Reader::add_parameter(OpenGroup& group, nb::handle update, Parameter& param
     return list_in(found_.unconverted);
   }
   parameter.group = static_cast<int>(groups.size() - 1);
+  if (const Device device = parameter.weight.device; PyDict_Size(squares_.ptr()) > 0) {
+    const nb::object table = squares_[nb::int_(device.index)];
+    parameter.squares = viewer.numbers(table, "record", 3 * static_cast<std::int64_t>(listed), device) +
+                        3 * std::size_t{parameter.id};
+  }
   if (rule_->is_tensor_code && !update.is_valid()) {
     list_in(found_.waiting);
   } else {

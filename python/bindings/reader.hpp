@@ -79,7 +79,7 @@ class Reader {
   bool view_averaged_only(Parameter& parameter);
 
   Found found_;
-  nb::object state_, shards_, gradients_, groups_, rules_;
+  nb::object state_, shards_, gradients_, groups_, rules_, squares_;
   struct Averaged {
     nb::list params, accumulators;
   };

@@ -70,6 +70,8 @@ class Stepper {
 
   [[nodiscard]] bool has_begun() const { return engine_.has_begun(); }
 
+  [[nodiscard]] std::optional<std::uint32_t> bad_gradient() const { return engine_.bad_gradient(); }
+
   [[nodiscard]] nb::list stepped() const {
     nb::list params;
     for (std::size_t id = 0; id < begun_with_.size(); ++id) {
@@ -215,6 +217,7 @@ void bind_stepper(nb::module_& module) {
       .def("end", &Stepper::end)
       .def("abandon", &Stepper::abandon)
       .def_prop_ro("has_begun", &Stepper::has_begun)
+      .def("bad_gradient", &Stepper::bad_gradient)
       .def("stepped", &Stepper::stepped)
       .def("release", &Stepper::release);
 }

@@ -214,7 +214,7 @@ std::optional<Viewed> Viewer::try_view(nb::handle tensor, Digest* form) {
     shape = pairs_shape;
     strides = pairs_strides;
   }
-  result.view = result.view.with_shape(shape, strides);
+  result.view = result.view.with_borrowed_shape(shape, strides);
   result.view.data = address_of(tensor, found);
   result.view.dtype = *dtype;
   result.view.device = cuda ? Device::cuda(found.device.device_id) : Device{};

@@ -3,6 +3,7 @@
 The bindings also read a DTensor's `_local_tensor` and `_spec`, in torch.cpp.
 """
 
+import contextlib
 import operator
 import pickle
 import sys
@@ -16,6 +17,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_NO_SPAN = contextlib.nullcontext()
 
 # Tensors and autograd.
 
@@ -86,6 +88,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(if_outermost)
 
 
+def span(name: str) -> contextlib.AbstractContextManager[object]:
+    """A range in PyTorch's profiler. While that is off, a real one would take microseconds."""
+    return torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else _NO_SPAN
+
+
 def cpu_multiplies_bf16() -> bool:
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return bool(native and torch.ops.mkldnn._is_mkldnn_bf16_supported())
@@ -116,6 +123,10 @@ def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
+BITSANDBYTES_STATE = "__bnb_optimizer_quant_state__"
+TORCHAO_STATE = "torchao.optim.subclass_8bit.OptimState8bit"
+"""Its attributes are `codes`, `scale` and `qmap`."""
+
 # Modules.
 
 BatchNorm = _NormBase
@@ -134,6 +145,17 @@ state_dict_hooks: Callable[[nn.Module], dict[int, Any]] = operator.attrgetter("_
 
 def set_state_dict_hooks(module: nn.Module, hooks: dict[int, Any]) -> None:
     vars(module)["_state_dict_hooks"] = hooks
+
+
+def shapes_its_state_dict(module: nn.Module) -> bool:
+    """Whether code of its own has a say in what it saves."""
+    kind, base = type(module), nn.Module
+    overrides = kind.state_dict, kind._save_to_state_dict, kind.get_extra_state
+    return bool(module._state_dict_hooks or module._state_dict_pre_hooks) or overrides != (
+        base.state_dict,
+        base._save_to_state_dict,
+        base.get_extra_state,
+    )
 
 
 def has_forward_hooks(modules: Iterable[nn.Module]) -> bool:

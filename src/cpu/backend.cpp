@@ -7,6 +7,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <fstream>
 #include <numeric>
@@ -104,7 +105,7 @@ class CpuBackend final : public core::Backend {
 
   Scratch scratch(std::size_t count) override {
     numbers_.resize(std::max(count, numbers_.size()));
-    return {&decision_, numbers_.data(), &skipped_in_a_row_};
+    return {&decision_, numbers_.data(), &skipped_in_a_row_, &bad_gradient_};
   }
 
   double* room(Room which, std::size_t count) override {
@@ -119,11 +120,13 @@ class CpuBackend final : public core::Backend {
     constants_.resize(batch.jobs.size());
     starts_.resize(batch.jobs.size() + 1);
     elements_ = 0;
+    records_ = false;
     for (std::size_t j = 0; j < batch.jobs.size(); ++j) {
       const Job& job = batch.jobs[j];
       __builtin_prefetch(job.step);
       starts_[j + 1] = starts_[j] + divide_up(block_count(job), blocks_in_a_chunk(job));
       elements_ += size_of(job);
+      records_ = records_ || job.squares != nullptr;
     }
   }
 
@@ -137,6 +140,11 @@ class CpuBackend final : public core::Backend {
       }
     });
     sum(partials_.data(), partials_.size(), out, adds);
+    if (const auto bad = std::ranges::find_if_not(partials_, [](double x) { return std::isfinite(x); });
+        bad != partials_.end()) {
+      const auto after = std::ranges::upper_bound(starts_, bad - partials_.begin());
+      bad_gradient_ = std::int64_t{batch_->jobs[after - starts_.begin() - 1].id} + 1;
+    }
   }
 
   void sum(const double* numbers, std::size_t count, double* out, bool adds) override {
@@ -208,17 +216,32 @@ class CpuBackend final : public core::Backend {
   void step(const core::StepDecision* decision) override {
     const core::Tables tables{batch_->geometry.data(), batch_->accumulators.data(),
                               decision != nullptr ? decision : &plain_decision};
-    if (tables.decision->skip) {
+    if (!tables.decision->skip) {
+      advance_counters(tables.decision->grad_factor);
+    } else if (!records_) {
       return;
     }
-    advance_counters(tables.decision->grad_factor);
+    partials_.resize(records_ ? 3 * starts_.back() : partials_.size());
     std::size_t first = 0;
     for (const std::size_t end : batch_->wave_ends) {
       for_each_job_chunk(starts_, first, end, [&](std::size_t j, std::int64_t chunk) {
         const Job& job = batch_->jobs[j];
-        loops_->step(job, constants_[j], tables, part_of(block_count(job), chunk, blocks_in_a_chunk(job)));
+        const Range blocks = part_of(block_count(job), chunk, blocks_in_a_chunk(job));
+        if (job.squares != nullptr) {
+          loops_->record(job, constants_[j], tables, blocks, &partials_[3 * (starts_[j] + chunk)]);
+        } else if (!tables.decision->skip) {
+          loops_->step(job, constants_[j], tables, blocks);
+        }
       });
       first = end;
+    }
+    for (std::size_t j = 0; records_ && j < first; ++j) {
+      if (double* const squares = batch_->jobs[j].squares) {
+        std::fill_n(squares, 3, 0);
+        for (std::int64_t i = 3 * starts_[j]; i < 3 * starts_[j + 1]; ++i) {
+          squares[i % 3] += partials_[i];
+        }
+      }
     }
   }
 
@@ -316,6 +339,8 @@ class CpuBackend final : public core::Backend {
   std::vector<double> numbers_;
   core::StepDecision decision_;
   std::int64_t skipped_in_a_row_ = 0;
+  std::int64_t bad_gradient_ = 0;
+  bool records_ = false;  ///< Whether any job has `squares`.
 };
 
 }  // namespace

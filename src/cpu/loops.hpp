@@ -25,6 +25,9 @@ struct Reduced {
 struct Loops {
   void (*step)(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
                Range blocks);
+  /// Likewise unless the step is skipped, and sets the three numbers of `Parameter::squares`.
+  void (*record)(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
+                 Range blocks, double* squares);
   /// Copies state[0] to state[1]. An 8-bit target takes the fine noise, and the first state's.
   void (*recode)(const core::Job& job, const core::Constants& constants, const std::int64_t* geometry,
                  Range blocks);

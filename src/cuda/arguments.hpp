@@ -30,7 +30,8 @@ struct Variant {
   std::uint8_t taps = 0;        ///< Of the operands that are channels-last filters.
   std::uint8_t transposed = 0;  ///< Which those are.
   bool strided = false;         ///< Any operand may have any strides.
-  bool by_row = false;  ///< Its first two states are the factors of one matrix, whose rows are the job's.
+  bool by_row = false;   ///< Its first two states are the factors of one matrix, whose rows are the job's.
+  bool records = false;  ///< See `Parameter::squares`.
 
   bool operator==(const Variant&) const = default;
 };
@@ -71,6 +72,7 @@ struct PassArguments {
   const Layout* layouts;             ///< One for each job.
   const core::Constants* constants;  ///< Likewise.
   core::Tables tables;               ///< The decision may be null.
+  double* partials;                  ///< Three for each chunk, if it records.
 };
 
 /// A `Group` as plain data.
@@ -172,6 +174,7 @@ struct SquaresArguments {
   const std::int64_t* geometry;
   std::int32_t norm_part;
   double* partials;  ///< One for each chunk.
+  std::int64_t* bad_gradient;
 };
 
 /// Thread block b adds up the b-th stretch of `count` numbers.

@@ -48,9 +48,10 @@ class CudaBackend final : public core::Backend {
   Scratch scratch(std::size_t count) override {
     if (skipped_in_a_row_ == nullptr) {
       skipped_in_a_row_ = new_pinned_counter(launcher_.device());
+      bad_gradient_ = new_pinned_counter(launcher_.device());
     }
     return {decision_.reserve<core::StepDecision>(launcher_, 1), numbers_.reserve<double>(launcher_, count),
-            skipped_in_a_row_};
+            skipped_in_a_row_, bad_gradient_};
   }
 
   double* room(Room which, std::size_t count) override {
@@ -83,6 +84,12 @@ class CudaBackend final : public core::Backend {
       plan_wave(first, end);
       first = end;
     }
+    for (const Launch& launch : launches_) {
+      if (records(launch)) {
+        launcher_.expect(Common::records);
+        device_records_ = records_.reserve<double>(launcher_, 3 * chunks_of(launch));
+      }
+    }
 
     table_.clear();
     sections_ = {table_.add<Job>(jobs_),
@@ -103,8 +110,9 @@ class CudaBackend final : public core::Backend {
     launcher_.expect(Common::decide);
     const std::int64_t chunks = chunks_of(norm_);
     auto* partials = partials_.reserve<double>(launcher_, chunks);
-    launcher_.launch(Common::squares, chunks,
-                     SquaresArguments{on_device(norm_), table_[sections_.geometry], norm_part, partials});
+    launcher_.launch(
+        Common::squares, chunks,
+        SquaresArguments{on_device(norm_), table_[sections_.geometry], norm_part, partials, bad_gradient_});
     sum(partials, chunks, out, adds);
   }
 
@@ -148,9 +156,12 @@ class CudaBackend final : public core::Backend {
                          PrologueArguments{table_[sections_.jobs] + launch.first, options_from(launch.first),
                                            device_constants_ + launch.first, count, decision});
       } else {
-        launcher_.launch(
-            launch.kernel, chunks_of(launch),
-            PassArguments{on_device(launch), table_[sections_.layouts], device_constants_, tables});
+        const PassArguments arguments{on_device(launch), table_[sections_.layouts], device_constants_, tables,
+                                      device_records_};
+        launcher_.launch(launch.kernel, chunks_of(launch), arguments);
+        if (records(launch)) {
+          launcher_.launch(Common::records, static_cast<std::int64_t>(launch.end - launch.first), arguments);
+        }
       }
     }
   }
@@ -291,6 +302,10 @@ class CudaBackend final : public core::Backend {
     });
   }
 
+  [[nodiscard]] bool records(const Launch& launch) const {
+    return !launch.is_prologue && variants_[members_[launch.first]].records;
+  }
+
   [[nodiscard]] std::int64_t chunks_of(const Launch& launch) const {
     return starts_[launch.end] - starts_[launch.first];
   }
@@ -314,9 +329,10 @@ class CudaBackend final : public core::Backend {
 
   Launcher launcher_;
   Table table_;
-  Arena constants_, partials_, decision_, numbers_, pairs_;
+  Arena constants_, partials_, decision_, numbers_, pairs_, records_;
   std::array<Arena, rooms> rooms_;
   std::int64_t* skipped_in_a_row_ = nullptr;
+  std::int64_t* bad_gradient_ = nullptr;
 
   std::vector<Job> jobs_;
   std::vector<std::int64_t> options_;  ///< An `OptionsTable`.
@@ -344,6 +360,7 @@ class CudaBackend final : public core::Backend {
   } sections_;
   core::Constants* device_constants_ = nullptr;
   double* device_pairs_ = nullptr;
+  double* device_records_ = nullptr;
 };
 
 }  // namespace

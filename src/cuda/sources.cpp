@@ -38,6 +38,8 @@ Source source(Common common) {
       return kernel<PairsArguments>("sum_pairs", "reduction", "sum_pairs", "PairsArguments");
     case Common::totals:
       return kernel<ReductionArguments>("totals", "reduction", "totals", "ReductionArguments");
+    case Common::records:
+      return kernel<PassArguments>("records", "pass", "add_up_records", "PassArguments");
     case Common::combine:
       return kernel<CombineArguments>("combine", "sums", "combine", "CombineArguments");
     default:
@@ -84,6 +86,7 @@ std::string suffix_of(const Variant& variant) {
     name += format != Format::none ? message("_", traits_of(format).name) : "";
   }
   return message(name, variant.averages ? "_averaged" : "", variant.by_row ? "_by_row" : "",
+                 variant.records ? "_recorded" : "",
                  variant.taps != 0 ? message("_taps", int{variant.taps}) : "",
                  variant.strided       ? "_strided"
                  : variant.packet == 1 ? "_unaligned"
@@ -98,11 +101,11 @@ std::string text_of(const Variant& variant) {
                  format(variant.states[0]), ", ", format(variant.states[1]), ", ", format(variant.states[2]),
                  "}, ", variant.averages, ", ", int{variant.width}, ", ", int{variant.packet}, ", ",
                  int{variant.taps}, ", ", int{variant.transposed}, ", ", variant.strided, ", ",
-                 variant.by_row, "}");
+                 variant.by_row, ", ", variant.records, "}");
 }
 
 int resident_blocks(const Variant& variant) {
-  return variant.weight != DType::float64 && variant.packet > 1 ? 4 : 2;
+  return variant.weight != DType::float64 && variant.packet > 1 && !variant.records ? 4 : 2;
 }
 
 Source source(const Variant& variant) {

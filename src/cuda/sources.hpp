@@ -16,6 +16,7 @@ enum class Common : std::uint8_t {
   sum,
   sum_pairs,
   totals,
+  records,
   combine,
   gram
 };

@@ -79,7 +79,8 @@ Variant choose_variant(core::Job& job, std::span<const core::Accumulator> accumu
                   .grad = steps ? job.grad.dtype : job.weight.dtype,
                   .remainder = job.remainder_format,
                   .states = steps ? job.formats : decltype(job.formats){},
-                  .averages = !accumulators.empty()};
+                  .averages = !accumulators.empty(),
+                  .records = job.squares != nullptr};
   variant.width = steps && blocked && variant.weight != DType::float64 ? 8 : 4;
   variant.by_row =
       steps && job.factored && take_by_row(job, accumulators, reductions[job.reduction], blocked);

@@ -95,6 +95,7 @@ void Engine::Impl::fill_batch(DeviceContext& context, Share share, double update
     if (share == Share::rest && is_unaveraged && task.job.accumulators > 0) {
       Job& job = batch.add(task);
       job.rule = Job::no_rule;
+      job.squares = nullptr;
       job.norm_part = -1;
       if (task.aliased) {
         batch.end_wave();

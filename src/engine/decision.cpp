@@ -1,7 +1,6 @@
 // The gradient norm over all devices, and the decision that is made from it.
 
 #include <algorithm>
-#include <cmath>
 
 #include "cuda/memory.hpp"
 #include "engine/impl.hpp"
@@ -70,26 +69,11 @@ void Engine::Impl::share_decision() const {
   }
 }
 
-/// This waits for the GPU once for each parameter, on the way to an error.
-std::optional<std::size_t> Engine::Impl::first_bad_gradient(std::span<const Group> groups) {
-  batches_hold_all = false;
-  for (std::size_t i = 0; i < plan.tasks().size(); ++i) {
-    const core::Task& task = plan.tasks()[i];
-    if (!task.is_stepped()) {
-      continue;
-    }
-    DeviceContext& own = context_of(task.device);
-    own.batch.clear();
-    own.batch.add(task).norm_part = 0;
-    place_reductions(own, groups);
-    own.backend->load(own.batch, groups);
-    double sum = 0;
-    own.backend->sum_squares(0, own.device.is_cuda() ? own.scratch.numbers : &sum, false);
-    if (own.device.is_cuda()) {
-      cuda::copy(&sum, {}, own.scratch.numbers, own.device, sizeof sum, execution);
-    }
-    if (!std::isfinite(sum)) {
-      return i;
+std::optional<std::uint32_t> Engine::bad_gradient() const {
+  for (const Impl::DeviceContext& context : impl_->contexts) {
+    const volatile std::int64_t* found = context.scratch.bad_gradient;
+    if (const std::int64_t number = found != nullptr ? *found : 0; number > 0) {
+      return number - 1;
     }
   }
   return std::nullopt;

@@ -166,11 +166,14 @@ void Engine::Impl::take_piece(std::span<const Group> groups, std::span<const Par
   run();
 }
 
-void Engine::Impl::check_stalled(std::span<const Group> groups) {
+void Engine::Impl::check_stalled(std::optional<std::uint32_t> bad_gradient) const {
   // A GPU writes this count straight to the CPU's memory.
   if (control.max_grad_norm &&
       *static_cast<volatile std::int64_t*>(home->scratch.skipped_in_a_row) >= StalledError::limit) {
-    throw StalledError(first_bad_gradient(groups));
+    const auto tasks = plan.tasks();
+    const auto bad = std::ranges::find_if(
+        tasks, [&](const core::Task& one) { return one.is_stepped() && one.job.id == bad_gradient; });
+    throw StalledError(bad != tasks.end() ? std::optional<std::size_t>(bad - tasks.begin()) : std::nullopt);
   }
 }
 
@@ -197,7 +200,7 @@ void Engine::prepare(std::span<const Group> groups, std::span<const Parameter> p
 void Engine::step(std::span<const Group> groups, const Control& control, const Execution& execution) {
   impl_->start(groups, control, execution, false);
   impl_->run();
-  impl_->check_stalled(groups);
+  impl_->check_stalled(bad_gradient());
 }
 
 void Engine::begin(std::span<const Group> groups, const Control& control, const Execution& execution) {
@@ -231,7 +234,7 @@ void Engine::end(std::span<const Group> groups) {
   if (impl.control.late_norm || !impl.control.averages.empty()) {
     impl.decide(core::Moment::end);
   }
-  impl.check_stalled(groups);
+  impl.check_stalled(bad_gradient());
 }
 
 void Engine::abandon() { impl_->has_begun = false; }

@@ -67,7 +67,7 @@ struct Engine::Impl {
                   double update_scale);
   void resume(std::span<const Group> groups, bool has_gradients);
   void run() const;
-  void check_stalled(std::span<const Group> groups);
+  void check_stalled(std::optional<std::uint32_t> bad_gradient) const;
 
   // In batches.cpp.
   DeviceContext& context_of(Device device);
@@ -81,7 +81,6 @@ struct Engine::Impl {
   void sum_squares(bool adds) const;
   void decide(core::Moment moment);
   void share_decision() const;
-  [[nodiscard]] std::optional<std::size_t> first_bad_gradient(std::span<const Group> groups);
 
   // In reductions.cpp.
   void check_scalars(std::span<const Group> groups) const;

@@ -88,8 +88,8 @@ struct Projector::Impl {
     // these all lie in one physical page.
     static std::array<float, 1 << 18> zeros{};
     const TensorView zero = !origin.device.is_cuda() && std::cmp_less_equal(origin.size, zeros.size())
-                                ? TensorView(std::span(zeros)).with_shape(shape)
-                                : memory.zero.view().with_shape(shape, no_strides);
+                                ? TensorView(std::span(zeros)).with_borrowed_shape(shape)
+                                : memory.zero.view().with_borrowed_shape(shape, no_strides);
 
     std::vector<AnchorProducts> products(tensors.size());
     for (std::size_t first = 3; first <= tensors.size(); first += max_points - 2) {

@@ -75,6 +75,7 @@ struct Job {
   std::array<Operand, max_states> state;  ///< Null where the rule's options keep none.
   std::array<float*, max_states> scales{};
   const float* grad_scales = nullptr;  ///< If the gradient is 8-bit blocks.
+  double* squares = nullptr;           ///< See `Parameter::squares`.
   double* step = nullptr;              ///< Null if nothing depends on the count.
   double* product = nullptr;
   const double* given = nullptr;  ///< See `rules::Counters`.

@@ -32,6 +32,8 @@ class Backend {
     StepDecision* decision;
     double* numbers;
     std::int64_t* skipped_in_a_row;  ///< It starts at 0 and never moves. The CPU can read it too.
+    std::int64_t*
+        bad_gradient;  ///< Likewise. `sum_squares` puts here 1 + the id of a job whose sum is not finite.
   };
   virtual Scratch scratch(std::size_t count) = 0;
 

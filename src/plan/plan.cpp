@@ -146,14 +146,17 @@ Plan::Change Plan::update(std::size_t index, const Parameter& parameter, const G
     task.plan(parameter, group);
     return Change::planned;
   }
+  Job& job = task.job;
   if (group == nullptr ||
-      (parameter.grad.data == task.job.grad.data && parameter.grad_scales.data == task.job.grad_scales)) {
+      (parameter.grad.data == job.grad.data && parameter.grad_scales.data == job.grad_scales &&
+       parameter.squares == job.squares)) {
     return Change::none;
   }
+  job.squares = parameter.squares;
   check_address(parameter.grad, "gradient");
   check_address(parameter.grad_scales, "scales of the gradient");
-  task.job.grad.data = parameter.grad.data;
-  task.job.grad_scales = static_cast<const float*>(parameter.grad_scales.data);
+  job.grad.data = parameter.grad.data;
+  job.grad_scales = static_cast<const float*>(parameter.grad_scales.data);
   return Change::gradient_moved;
 }
 

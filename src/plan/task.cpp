@@ -83,7 +83,7 @@ void add_factors(Job& job, const Reduction& reduction, const TensorView& weight,
       strides[d] = d + 2 < rank ? std::exchange(stride, stride * shape[d]) : d + 2 == rank + side ? 1 : 0;
     }
     double anywhere = 0;
-    TensorView view = TensorView(std::span(&anywhere, 1)).with_shape(shape, strides);
+    TensorView view = TensorView(std::span(&anywhere, 1)).with_borrowed_shape(shape, strides);
     view.dtype = working_dtype(weight.dtype);
     view.device = weight.device;
     job.state[side] = order.operand(view, "factor", Access::read);
@@ -132,6 +132,7 @@ void add_rule(Job& job, Reduction& reduction, const Parameter& parameter, const 
   job.quantized = parameter.quantized;
   job.norm_part = parameter.norm_part;
   job.id = parameter.id;
+  job.squares = parameter.squares;
   job.seed = parameter.seed;
   job.first_element = static_cast<std::uint32_t>(parameter.first_element);
 }

@@ -206,3 +206,18 @@ def _with_8_bit_gradients():
 
 def test_8_bit_gradients_under_fsdp2_and_not_under_ddp(ranks):
     ranks.run(2, _with_8_bit_gradients)
+
+
+def _recorded(name):
+    results = []
+    for model in (sharded(network()), network()):
+        optimizer = make(name, model)
+        with optimizer.record(model) as stats:
+            train(model, optimizer, 1, split=not results)
+        results.append([stats.grad_norms, stats.update_norms, stats.weight_norms])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=0)
+
+
+@for_peers(lambda peer: peer.name in ("adafactor", "muon"))
+def test_a_record_covers_all_shards(ranks, peer):
+    ranks.run(2, _recorded, peer.name)

@@ -69,7 +69,11 @@ def checked():
         if stepper.in_backward and (stepper.steps_in_backward + 1).bit_count() == 1:
             is_warm = False  # As docs/memory.md says, these steps wait.
         runs_tensor_code = optimizer._rule_of(optimizer.defaults).name is None or stepper.in_backward
-        with no_waits(may_allocate=runs_tensor_code) if is_warm else contextlib.nullcontext():
+        with (
+            no_waits(may_allocate=runs_tensor_code or stepper.recorder)
+            if is_warm
+            else contextlib.nullcontext()
+        ):
             update(optimizer)
         left[optimizer] = _situation(optimizer)
 

@@ -25,7 +25,8 @@ def on_host(param: Tensor) -> Tensor:
 
 def offloaded(param: Tensor, state: ParamState, old: ParamState) -> ParamState:
     """Pin all that has a number for each element or block, and put the rest, such as counts, on the GPU."""
-    result, unpinned = dict(state), {}
+    result = dict(state)
+    unpinned: dict[str, Tensor] = {}
     for key, value in state.items():
         if not isinstance(value, Tensor):
             continue

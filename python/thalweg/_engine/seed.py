@@ -9,18 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from thalweg import _core
 from thalweg._compat import is_under_fsdp1
 from thalweg._engine.collectives import all_reduce, is_distributed
+from thalweg._engine.shards import groups_over
 from thalweg._engine.state import Group
-from thalweg._engine.tensors import has_gradient, is_dense, is_sharded, local
+from thalweg._engine.tensors import has_gradient, is_dense, local
 
 SEEDED = _core.FORMAT + 1
 """A group's `thalweg_format` pairs this with the seed, since distributed checkpoints take no new key."""
-_last = WeakIdKeyDictionary()
-"""By an optimizer's first parameter, the sum that it was last seeded from, and how often in a row."""
 
 
 def seed_of(group: Group) -> int | None:
@@ -41,7 +39,12 @@ def choose_seed(groups: list[Group], *, needs_gradient: bool, grad_bits: int) ->
     sums: dict[tuple[Any, ...], list[Tensor]] = {}
     for param in (param for group in noisy for param in group["params"]):
         # FSDP1's flat shards differ between ranks, and it saves one rank's groups.
-        if param.requires_grad and not is_under_fsdp1(param) and (ranks := _sharded_over(param)) is not None:
+        if (
+            param.requires_grad
+            and is_dense(local(param))
+            and not is_under_fsdp1(param)
+            and (ranks := groups_over(param)) is not None
+        ):
             sums.setdefault((param.device, *ranks), []).append(_sums_of(param, needs_gradient))
     total, gradients = 0, 0
     for (_, *ranks), own in sums.items():
@@ -56,22 +59,13 @@ def choose_seed(groups: list[Group], *, needs_gradient: bool, grad_bits: int) ->
 def _repeats(groups: list[Group], total: int) -> int:
     """If the last optimizer moved no weight, its noise never would. Ranks might count differently."""
     first = next(param for group in groups for param in group["params"])
-    before, count = _last.get(first, (None, 0))
+    before, count = vars(first).get(
+        "thalweg_seeded", (None, 0)
+    )  # A weak reference would stop `swap_tensors`.
     is_alone = not is_distributed() or torch.distributed.get_world_size() == 1
-    _last[first] = total, count + 1 if before == total and is_alone else 0
-    return int(_last[first][1])
-
-
-def _sharded_over(param: Any) -> list[Any] | None:
-    """The process groups that hold its other shards. None if this rank has no part in it."""
-    if not is_sharded(param):
-        return [] if is_dense(param) else None
-    mesh = param.device_mesh
-    if mesh.get_coordinate() is None:
-        return None
-    return [
-        mesh.get_group(dim) for dim, placement in enumerate(param.placements) if not placement.is_replicate()
-    ]
+    repeats: int = count + 1 if before == total and is_alone else 0
+    vars(first)["thalweg_seeded"] = total, repeats
+    return repeats
 
 
 def sum_of_bits(param: Tensor) -> Tensor:

@@ -15,6 +15,18 @@ def sharded_dims(param: Any) -> set[int]:
     return {placement.dim % param.ndim for placement in param.placements if hasattr(placement, "dim")}
 
 
+def groups_over(param: Any) -> list[Any] | None:
+    """The process groups that hold its other shards. None if this rank has no part in it."""
+    if not is_sharded(param):
+        return []
+    mesh = param.device_mesh
+    if mesh.get_coordinate() is None:
+        return None
+    return [
+        mesh.get_group(dim) for dim, placement in enumerate(param.placements) if not placement.is_replicate()
+    ]
+
+
 def shard_bytes(param: Any) -> int:
     """The mean size of its shards, which is the same on all ranks."""
     pairs = zip(param.device_mesh.shape, param.placements, strict=True) if is_sharded(param) else ()

@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Protocol
@@ -13,12 +15,14 @@ import torch
 from torch import Tensor
 
 from thalweg import _core
+from thalweg._compat import span
 from thalweg._engine import shards
 from thalweg._engine.accumulators import Accumulators
 from thalweg._engine.collectives import is_distributed
 from thalweg._engine.kernels import Kernels
 from thalweg._engine.norm import GlobalNorm, NormGroup
 from thalweg._engine.offload import is_worth_offloading
+from thalweg._engine.record import Recorder
 from thalweg._engine.scalars import Scalars
 from thalweg._engine.state import Group, ParamState
 from thalweg._engine.tensors import is_sharded, realign
@@ -93,6 +97,10 @@ class Stepper:
         self.unfinished: Unfinished | None = None
         self.in_backward: Callable[[], None] | None = None
         """While parameters are stepped in backward, this takes the place of the optimizer's step."""
+        self.names: dict[int, str] = {}
+        """By id, those of parameters whose model has been seen."""
+        self.recorder: Recorder | None = None
+        self.has_warned_of_skip = False
         self.steps_in_backward = 0
         self.is_ahead = False
         """The step for the last backward pass is complete, although `step()` may yet be called for it."""
@@ -107,6 +115,11 @@ def stepper_of(optimizer: object) -> Stepper | None:
     """None unless the optimizer is one of ours."""
     stepper = getattr(optimizer, "__dict__", {}).get("_stepper")
     return stepper if isinstance(stepper, Stepper) else None
+
+
+def names_in(groups: list[Group], stepper: Stepper) -> dict[int, str]:
+    given = (zip(map(id, group["params"]), group.get("param_names", ()), strict=False) for group in groups)
+    return stepper.names | dict(itertools.chain.from_iterable(given))
 
 
 @dataclasses.dataclass(slots=True)
@@ -156,6 +169,11 @@ class Step:
         """By a parameter's id, a plain tensor to use in place of its gradient."""
         self.fallen_back: set[int] = set()
         """The ids of the parameters that PyTorch has stepped."""
+        self.squares: dict[int, Tensor] = {}
+        if self.groups and (recorder := self.stepper.recorder) is not None:
+            params = [param for group in self.groups for param in group["params"]]
+            self.squares = recorder.start(params, names_in(self.groups, self.stepper), self.grad_scale)
+        self._recorder = self.stepper.recorder if self.squares else None
 
     @property
     def has_begun(self) -> bool:
@@ -181,7 +199,8 @@ class Step:
         try:
             found = self._prepare(params, updates)
             torch.autograd.graph.increment_version(found.written)
-            self._core.apply(None if updates is None else scale)
+            with span("thalweg.update"):
+                self._core.apply(None if updates is None else scale)
         except _FAULTS as error:
             raise self._named(error) from None
         finally:
@@ -241,10 +260,24 @@ class Step:
             if found.written or self.averages:  # That code may have moved the tensors that are left.
                 found = self._prepare()
         torch.autograd.graph.increment_version(found.written)
-        if self.has_begun:
-            self._core.end()
-        else:
-            self._start(self._core.step, self._control(found, late_norm=False))
+        with span("thalweg.update"):
+            if self.has_begun:
+                self._core.end()
+            else:
+                self._start(self._core.step, self._control(found, late_norm=False))
+        if found.clips and not self.stepper.has_warned_of_skip and self.grad_scale is None:
+            self._warn_of_skip()
+
+    def _warn_of_skip(self) -> None:
+        """Once. Under a GradScaler, overflows are routine."""
+        if (place := self._core.bad_gradient()) is not None:
+            self.stepper.has_warned_of_skip = True
+            param = [param for group in self.groups for param in group["params"]][place]
+            warnings.warn(
+                f"a step was skipped, because the gradient of {self.describe(param)} holds an inf or a NaN. "
+                "opt.skipped_steps counts such steps, and this warning is not repeated",
+                stacklevel=2,
+            )
 
     def _prepare(
         self,
@@ -254,11 +287,14 @@ class Step:
     ) -> _core.Found:
         """Let the engine read all the parameters or some, and supply what it asks for until it is content."""
         for _ in range(4):  # A round each for gradients, state and averages, and a last that finds nothing.
-            if params is None:
-                found = self._core.prepare(self, with_gradients)
-            else:
-                found = self._core.prepare_piece(self, params, updates)
+            with span("thalweg.prepare"):
+                if params is None:
+                    found = self._core.prepare(self, with_gradients)
+                else:
+                    found = self._core.prepare_piece(self, params, updates)
             if found.is_ready:
+                if self._recorder is not None:
+                    self._recorder.note(found.written)
                 if found.fallen_back:
                     self._fall_back(found.fallen_back)
                 return found
@@ -290,8 +326,8 @@ class Step:
                 by_group.setdefault(number, []).append(param)
         calls = [self.rules[n].fall_back(self, self.groups[n], params) for n, params in by_group.items()]
         self.fallen_back.update(id(param) for _, param in pairs)
-        for call in calls:
-            call()
+        for call, params in zip(calls, by_group.values(), strict=True):
+            call() if self._recorder is None else self._recorder.around(params, call)
 
     def _control(self, found: _core.Found, *, late_norm: bool) -> Control:
         """What is decided once for the step lives on one device: a GPU if there is one, so none waits."""
@@ -335,7 +371,10 @@ class Step:
             self.grad_factor, self.skip = None if self.grad_factor == 1 else self.grad_factor, None
 
     def _run_tensor_code(self, waiting: list[tuple[int, Tensor]]) -> None:
-        if not waiting or (self.skip is not None and not self.skip.is_cuda and self.skip):
+        is_skipped = self.skip is not None and not self.skip.is_cuda and bool(self.skip)
+        if self._recorder is not None:
+            self._recorder.note_gradients([param for _, param in waiting], is_skipped=is_skipped)
+        if not waiting or is_skipped:
             return
         if self.is_torn:
             raise RuntimeError(
@@ -348,7 +387,7 @@ class Step:
                 chosen[key] = number, []
             chosen[key][1].append(param)
         for number, params in chosen.values():
-            with torch.no_grad(), torch.autocast(params[0].device.type, enabled=False):
+            with span("thalweg.rule"), torch.no_grad(), torch.autocast(params[0].device.type, enabled=False):
                 self.rules[number].apply(self, self.groups[number], params)
 
 

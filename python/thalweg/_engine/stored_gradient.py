@@ -34,7 +34,8 @@ class Store:
     outline: Tensor
     device: torch.device
     kernels: Kernels
-    draw_noise: Callable[[], Noise]
+    draw_noise: Callable[[], Noise | None]
+    """It gives None once its optimizer has let go of the parameter."""
     writes: int = 0
 
     def held(self) -> tuple[Tensor, Tensor | None]:
@@ -55,7 +56,7 @@ class Store:
             self.kernels.combine([dense, values][: 1 + adds], [1] * (1 + adds), values)
             return
         if self.writes == 0:
-            self._noise = self.draw_noise()
+            self._noise: Noise = self.draw_noise() or self._noise
         self.writes += 1
         self.kernels.core.encode(
             dense.contiguous(),
@@ -100,7 +101,8 @@ class StoredGradient(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         if func is torch.ops.aten.add_.Tensor and _is_plain_sum(first, args[1], kwargs.get("alpha", 1)):
-            first.store.write(args[1], adds=True)
+            with _compat.span("thalweg.accumulate"):
+                first.store.write(args[1], adds=True)
             return first
         if func.is_view and isinstance(first, cls):
             return first._viewed(func, args[1:], kwargs)

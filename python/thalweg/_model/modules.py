@@ -1,7 +1,7 @@
 """What we need to know of a user's model: its buffers, its shards and its modes."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,16 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and the saved buffers, under the names that an average gives them."""
     return {without_wrappers(name): param for name, param in model.named_parameters()} | saved_buffers(model)
+
+
+def copied_state_dict(model: nn.Module, copy_of: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """Its state dict with each tensor replaced. `copy_of` gets the model's own, and a tied one once."""
+    state = model.state_dict(keep_vars=True)
+    copies: dict[int, Tensor] = {}
+    for name, value in list(state.items()):
+        if isinstance(value, Tensor):
+            state[name] = copies[id(value)] = copies[id(value)] if id(value) in copies else copy_of(value)
+    return state
 
 
 def sharded_modules(model: nn.Module) -> list[Any]:

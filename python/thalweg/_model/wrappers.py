@@ -32,6 +32,10 @@ def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _CHILDREN)
 
 
+def names_by_id(model: nn.Module) -> dict[int, str]:
+    return {id(param): without_wrappers(name) for name, param in unwrapped(model).named_parameters()}
+
+
 def real_optimizer(optimizer: Any) -> torch.optim.Optimizer:
     """The optimizer inside a wrapper, such as accelerate's, which may not step it on every call."""
     for cls in type(optimizer).__mro__:

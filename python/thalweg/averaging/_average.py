@@ -27,6 +27,7 @@ from thalweg._model.roles import same_bits
 from thalweg._model.swap import WeightSwap, copy_in_state_dicts
 from thalweg._model.watch import Watch
 from thalweg._model.wrappers import real_optimizer, unwrapped
+from thalweg.averaging._export import exported, is_plain_to_export, still_shown
 from thalweg.averaging._follow import Following
 from thalweg.averaging._sawtooth import SawtoothLR
 from thalweg.averaging._state import Foreign, SavedAverage, Statistics, counts_of, read_foreign
@@ -255,11 +256,15 @@ class Average:
                 self.samples, (old.buffers if old.samples == self.samples else {}) | new
             )
 
-    def model_state_dict(self) -> dict[str, Any]:
+    def model_state_dict(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
         """Export the averaged model: a copy of its state dict, which `model.load_state_dict` loads strictly.
 
         Batch norm has the statistics that `update_bn` last gave it inside `applied()`. If there are none, it
         has the averaged ones, or with `buffers=False` the live model's.
+
+        Args:
+            dtype: That of its floating-point tensors. By default each has the model's. With
+                `torch.float32`, a bf16 model's average is not rounded.
 
         Example:
             >>> model = torch.nn.Linear(4, 2)
@@ -267,18 +272,33 @@ class Average:
             >>> ema.update()
             >>> torch.save(ema.model_state_dict(), "ema.pt")
         """
-        if self.is_applied:
-            params, on_cpu = self._model.parameters(), self._sampling.on_cpu
-            with undone_after(functools.partial(copy_in_state_dicts, self._model, params, on_cpu=on_cpu)):
-                return self._wrapped.state_dict()
-        if self._statistics.buffers and (since := self.samples - self._statistics.samples):
+        if (
+            not self.is_applied
+            and self._statistics.buffers
+            and (since := self.samples - self._statistics.samples)
+        ):
             warnings.warn(
                 f"the average has taken {since} samples since update_bn gave it its statistics: run "
                 "thalweg.update_bn(loader, model) inside applied() again",
                 stacklevel=2,
             )
-        with undone_after(functools.partial(self._swap_in, exports=True)):
-            return self.model_state_dict()
+        if dtype is not None and not dtype.is_floating_point:
+            raise ValueError(f"dtype is {dtype}; it must be a floating-point one")
+        on_cpu = self._sampling.on_cpu
+        if not self.is_applied and is_plain_to_export(self._wrapped):
+            values = self._values(with_old_statistics=True)
+            self._sampling.wait_for_gpus()
+            return exported(self._wrapped, values, dtype, on_cpu=on_cpu)
+        with contextlib.ExitStack() as swap:
+            if not self.is_applied:
+                swap.enter_context(undone_after(functools.partial(self._swap_in, exports=True)))
+            if dtype is not None:
+                self._sampling.wait_for_gpus()
+                pairs = list(zip(self._sampling.params, self._sampling.accumulators, strict=True))
+                return exported(self._wrapped, still_shown(pairs), dtype, on_cpu=on_cpu)
+            params = self._model.parameters()
+            with undone_after(functools.partial(copy_in_state_dicts, self._model, params, on_cpu=on_cpu)):
+                return self._wrapped.state_dict()
 
     def start_from(self, weights: Foreign, samples: int | None = None) -> None:
         """Take over another tool's average, and go on from it with this one's options.

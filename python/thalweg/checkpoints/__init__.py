@@ -2,6 +2,7 @@
 
 from thalweg.checkpoints._average import average_checkpoints
 from thalweg.checkpoints._average import write_average as write_average
+from thalweg.checkpoints._greedy import Score as Score
 from thalweg.checkpoints._match import match_checkpoints
 from thalweg.checkpoints._output import is_torch_file as is_torch_file
 from thalweg.checkpoints._recipe import Recipe as Recipe

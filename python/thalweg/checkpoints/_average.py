@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from thalweg._progress import progress_bar
+from thalweg.checkpoints._greedy import Score, greedy
 from thalweg.checkpoints._output import Output, check_output, is_folder, is_torch_file
 from thalweg.checkpoints._plan import Plan, open_sets, twins_of, without
-from thalweg.checkpoints._recipe import Recipe, make_recipe
+from thalweg.checkpoints._recipe import Input, Recipe, make_recipe
 from thalweg.checkpoints._report import AverageSummary, summary_of
 from thalweg.checkpoints.formats.settings import check_folders
 
@@ -24,13 +25,14 @@ _DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16
 
 
 def average_checkpoints(
-    inputs: Iterable[str | os.PathLike[str]],
+    inputs: Iterable[Input],
     output: str | os.PathLike[str],
     *,
     weights: Sequence[float] | None = None,
     normalize: bool = True,
     ema: float | None = None,
     sigma_rel: float | None = None,
+    score: Score | None = None,
     last: int | None = None,
     keep_order: bool = False,
     key: str | None = None,
@@ -45,13 +47,15 @@ def average_checkpoints(
 
     Args:
         inputs: safetensors files, `torch.save` files, Hugging Face folders and
-            `torch.distributed.checkpoint` folders, in any mix.
+            `torch.distributed.checkpoint` folders, in any mix. State dicts and modules will do too.
         output: A `.safetensors` file; a `.pt` or `.ckpt` file, which is the last such input with the average
             for its weights; or a folder for `from_pretrained`.
         weights: One number of any sign for each input. By default all count the same.
         normalize: Divide `weights` by their sum.
         ema: Use the coefficients of an exponential moving average with this decay.
         sigma_rel: Build the EMA of this length from saved states of `thalweg.EMA(sigma_rel=...)`.
+        score: Make a greedy soup. This takes a state dict and returns its score, of which more is better.
+            It is called twice for each input.
         last: Use only this many of the newest inputs.
         keep_order: For `ema` and `last`, take the inputs as oldest first, and do not sort them by name.
         key: Where in a nested `torch.save` file the weights are, if there are several candidates.
@@ -76,6 +80,8 @@ def average_checkpoints(
         >>> thalweg.checkpoints.average_checkpoints(["step-1.pt", "step-2.pt"], "mean.pt").coefficients
         (0.5, 0.5)
     """
+    if score is not None and (weights, ema, sigma_rel) != (None, None, None):
+        raise ValueError("a greedy soup is a plain mean, and takes no weights, ema or sigma_rel")
     recipe = make_recipe(
         inputs,
         weights=weights,
@@ -95,6 +101,7 @@ def average_checkpoints(
         dtype=dtype,
         rank=rank,
         elementwise=elementwise,
+        score=score,
         force=force,
         progress=progress,
     )
@@ -109,13 +116,22 @@ def write_average(
     dtype: torch.dtype | str | None,
     rank: int | None,
     elementwise: bool,
+    score: Score | None,
     force: bool,
     progress: bool,
 ) -> AverageSummary:
     dtype = None if dtype is None else _dtype_named(dtype)
     if rank is not None and operator.index(rank) < 1:
         raise ValueError(f"rank must be 1 or more; got {rank}")
+    patterns = [exclude] if isinstance(exclude, str) else exclude
     check_output(path, recipe.given, force=force)
+    if score is not None:
+
+        def plan_of(chosen: Recipe) -> Plan:
+            (opened,) = without(open_sets(chosen.inputs, key, whole=False)[0], patterns)
+            return Plan(opened, chosen, -1, dtype, rank, Path("in memory.pt"), elementwise=elementwise)
+
+        recipe = greedy(recipe, plan_of, score, progress=progress)
     sets, like, unmatched = open_sets(recipe.inputs, key, whole=is_folder(path))
     if is_torch_file(path):
         like = max((i for i, checkpoint in enumerate(sets[0]) if checkpoint.archive is not None), default=-1)
@@ -128,7 +144,7 @@ def write_average(
             "for one file, end the name with .safetensors or .pt"
         )
     check_folders([checkpoint.folder for checkpoint in sets[0] if checkpoint.folder is not None])
-    sets = without(sets, [exclude] if isinstance(exclude, str) else exclude)
+    sets = without(sets, patterns)
     elementwise = elementwise or recipe.sigma_rel is not None  # It stands for an EMA.
     averages = [Plan(each, recipe, like, dtype, rank, path, elementwise=elementwise) for each in sets]
     for twin in averages[1:] if is_torch_file(path) else ():

@@ -1,20 +1,26 @@
 """Which checkpoints go into an average, in what order and with what coefficients."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import math
 import os
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from thalweg import _core
 from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError
 from thalweg.checkpoints.formats.names import CHECKPOINT_SUFFIXES, natural_order
-from thalweg.checkpoints.formats.open import open_checkpoint
+from thalweg.checkpoints.formats.open import InMemory, open_checkpoint
 from thalweg.checkpoints.formats.repeats import find_repeats, same_weights
+
+Input = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
 
 _POOR_FIT = 0.2
 _COUNTER = re.compile(r"(epoch|ep|e|steps?|iter(ation)?s?|it|ckpt|checkpoint|updates?|batch)$")
@@ -35,10 +41,13 @@ class Recipe:
     """Each input that is not counted, with the one whose weights it repeats."""
     sigma_rel: float | None = None
     profile_error: float | None = None
+    scores: tuple[tuple[Path, float], ...] = ()
+    """For a greedy soup: each input's own score, best first."""
+    score: float | None = None
 
 
 def make_recipe(
-    inputs: Iterable[str | os.PathLike[str]],
+    inputs: Iterable[Input],
     *,
     weights: Sequence[float] | None = None,
     normalize: bool = True,
@@ -50,9 +59,11 @@ def make_recipe(
     newest_last: bool = False,
 ) -> Recipe:
     """See `average_checkpoints`. `newest_last` sorts a plain mean's inputs too, where their names allow."""
-    if isinstance(inputs, str | os.PathLike):
-        raise TypeError("inputs must be a list of paths; got one path")
-    given = tuple(Path(path) for path in inputs)
+    if isinstance(inputs, str | os.PathLike | Mapping | nn.Module):
+        raise TypeError("inputs must be a list of paths or state dicts; got one path or state dict")
+    given = tuple(
+        _path_of(one, number, copies=not isinstance(inputs, Sequence)) for number, one in enumerate(inputs, 1)
+    )
     paths = list(given)
     if not paths:
         raise ValueError("there are no checkpoints to average")
@@ -60,7 +71,7 @@ def make_recipe(
         raise ValueError("weights and ema each set the coefficients; give one of them")
     if weights is None and not normalize:
         raise ValueError("normalising can be turned off only when weights are given")
-    for path in paths:
+    for path in (path for path in paths if not isinstance(path, InMemory)):
         path.stat()  # Otherwise `last` could hide a mistyped name.
     if sigma_rel is not None:
         if weights is not None or ema is not None or last is not None:
@@ -94,6 +105,19 @@ def make_recipe(
     return Recipe(
         given, tuple(paths), coefficients, repeats=tuple((given[i], given[j]) for i, j in repeats.items())
     )
+
+
+def _path_of(one: Input, number: int, *, copies: bool) -> Path:
+    """A generator may yield one model again and again as it trains, so what that gives is copied."""
+    if isinstance(one, str | os.PathLike):
+        return Path(one)
+    if not isinstance(one, Mapping | nn.Module):
+        raise TypeError(
+            f"input {number} is a {type(one).__name__}; it must be a path, a state dict or a module"
+        )
+    path, state = InMemory(f"<state dict {number}>"), one.state_dict() if isinstance(one, nn.Module) else one
+    path.state = copy.deepcopy(state) if copies else state
+    return path
 
 
 def _post_hoc(given: tuple[Path, ...], sigma_rel: float, key: str | None) -> Recipe:

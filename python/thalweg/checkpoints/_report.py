@@ -28,6 +28,7 @@ class AverageSummary:
         stale_batch_norm: Whether batch-norm statistics differed, so that `update_bn` should recompute them.
         truncation_error: With `rank`, what was dropped of the adapters' mean update, as a share of its norm.
         profile_error: With `sigma_rel`, how far the best fit is from that EMA's profile, likewise.
+        scores, score: For a greedy soup, each input with its own score, best first; and the soup's.
         template: For a `.pt` output, the input from which all but the weights is copied.
 
     Example:
@@ -49,6 +50,8 @@ class AverageSummary:
     stale_batch_norm: bool
     truncation_error: float | None
     profile_error: float | None
+    scores: tuple[tuple[Path, float], ...]
+    score: float | None
     template: Path | None
 
 
@@ -107,5 +110,7 @@ def summary_of(
         ),
         truncation_error=max(errors, default=None),
         profile_error=recipe.profile_error,
+        scores=recipe.scores,
+        score=recipe.score,
         template=recipe.inputs[like] if is_torch_file(path) and original.archive is not None else None,
     )

@@ -6,6 +6,7 @@ import typer
 
 from thalweg.cli._errors import one_line_errors
 from thalweg.cli.average import average
+from thalweg.cli.convert import convert
 from thalweg.cli.info import info
 from thalweg.cli.line import line
 from thalweg.cli.plane import plane
@@ -23,7 +24,7 @@ def _thalweg() -> None:
     """Average checkpoints, and draw loss landscapes."""
 
 
-_COMMANDS: list[Callable[..., None]] = [average, project, plane, line, plot, info]
+_COMMANDS: list[Callable[..., None]] = [average, project, plane, line, plot, convert, info]
 for _command in _COMMANDS:
     app.command()(one_line_errors(_command))
 

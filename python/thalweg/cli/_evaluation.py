@@ -1,18 +1,19 @@
-"""What `thalweg plane` and `thalweg line` share: the user's file, the ranks and the record of progress."""
+"""What the commands that measure a model share: the user's file, the ranks and the record of progress."""
 
 import contextlib
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from thalweg.checkpoints import Score
 from thalweg.plane import Line, Plane, Profile, Surface
-from thalweg.plane.commands import Options, needs_bn_loader
+from thalweg.plane.commands import Options, load_into, needs_bn_loader
 
 Result = TypeVar("Result", Surface, Profile)
 
@@ -30,9 +31,7 @@ def evaluate_and_save(
     with _joined() as rank:
         torch.manual_seed(options["seed"])
         functions = _functions_of(script)
-        model = functions["build_model"]()
-        if not isinstance(model, torch.nn.Module):
-            raise ValueError(f"{script}: build_model() returned a {type(model).__name__}, not a module")
+        model = _model_of(script, functions)
         needs_loader = needs_bn_loader(between, model, options["recompute_bn"])
         if needs_loader and "bn_loader" not in functions:
             raise ValueError(
@@ -54,6 +53,32 @@ def evaluate_and_save(
         result.save(path, title=title)
     journal.unlink()
     return result
+
+
+def _model_of(script: Path, functions: dict[str, Callable[..., Any]]) -> torch.nn.Module:
+    if not isinstance(model := functions["build_model"](), torch.nn.Module):
+        raise ValueError(f"{script}: build_model() returned a {type(model).__name__}, not a module")
+    return model
+
+
+def score_by(script: Path, metric: str | None, *, maximize: bool) -> Score:
+    """Measures a state dict with the same file's `build_model` and `measure`."""
+    functions = _functions_of(script)
+    model = _model_of(script, functions)
+
+    def score(state: dict[str, torch.Tensor]) -> float:
+        load_into(model.train(), state)
+        torch.manual_seed(0)
+        with torch.no_grad():
+            result = functions["measure"](model.eval())
+        values = dict(result) if isinstance(result, Mapping) else {metric or "loss": result}
+        if (name := next(iter(values)) if metric is None and len(values) == 1 else metric) not in values:
+            raise ValueError(
+                f"{script}: measure() gives {', '.join(map(str, values))}; choose one with --metric"
+            )
+        return float(values[name]) * (1 if maximize else -1)
+
+    return score
 
 
 @contextlib.contextmanager

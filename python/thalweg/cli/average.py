@@ -9,6 +9,7 @@ import typer
 
 from thalweg.checkpoints import AverageSummary, Recipe, is_torch_file, make_recipe, write_average
 from thalweg.cli._errors import printable
+from thalweg.cli._evaluation import score_by
 
 
 def average(
@@ -34,6 +35,14 @@ def average(
     sigma_rel: Annotated[
         float | None, typer.Option(help="Build the EMA of this length from saved states of power EMAs.")
     ] = None,
+    greedy: Annotated[
+        bool, typer.Option("--greedy", help="Add an input only if it does not worsen --eval's metric.")
+    ] = False,
+    script: Annotated[
+        Path | None, typer.Option("--eval", help="A Python file with build_model() and measure(model).")
+    ] = None,
+    metric: Annotated[str | None, typer.Option(help="The one to go by, if measure() gives several.")] = None,
+    maximize: Annotated[bool, typer.Option("--maximize", help="More of that metric is better.")] = False,
     last: Annotated[int | None, typer.Option(metavar="K", help="Use only the K newest inputs.")] = None,
     keep_order: Annotated[
         bool, typer.Option("--keep-order", help="The inputs are listed oldest first: do not sort by name.")
@@ -57,6 +66,10 @@ def average(
 ) -> None:
     """Average checkpoints of one model, of any size, into one file or a Hugging Face folder."""
     numbers = None if weights is None else _parse_weights(weights)
+    if greedy != (script is not None) or (not greedy and (metric or maximize)):
+        raise ValueError("--greedy and --eval go together, and --metric and --maximize go with them")
+    if greedy and (weights, ema, sigma_rel) != (None, None, None):
+        raise ValueError("a greedy soup is a plain mean, and takes no --weights, --ema or --sigma-rel")
     recipe = make_recipe(
         inputs,
         weights=numbers,
@@ -68,7 +81,7 @@ def average(
         key=key,
         newest_last=is_torch_file(output),
     )
-    _say(_describe_recipe(recipe, weighted=weights is not None), quiet=quiet)
+    _say(_describe_recipe(recipe, weighted=weights is not None), quiet=quiet or greedy)
     summary = write_average(
         recipe,
         output,
@@ -77,10 +90,11 @@ def average(
         dtype=dtype,
         rank=rank,
         elementwise=elementwise,
+        score=None if script is None else score_by(script, metric, maximize=maximize),
         force=force,
         progress=not quiet,
     )
-    _say(_describe_summary(summary), quiet=quiet)
+    _say([*_describe_scores(summary, 1 if maximize else -1), *_describe_summary(summary)], quiet=quiet)
 
 
 def _parse_weights(text: str) -> list[float]:
@@ -110,6 +124,14 @@ def _describe_recipe(recipe: Recipe, *, weighted: bool) -> list[str]:
         total = math.fsum(recipe.coefficients)
         lines.append(f"The weights are used as given, not normalised: they sum to {total:.10g}.")
     return lines
+
+
+def _describe_scores(summary: AverageSummary, sign: int) -> list[str]:
+    lines = [
+        f"{sign * own:>12.6g}  {path}{'' if path in summary.inputs else ', left out'}"
+        for path, own in summary.scores
+    ]
+    return lines if summary.score is None else [*lines, f"{sign * summary.score:>12.6g}  the soup"]
 
 
 def _describe_summary(summary: AverageSummary) -> list[str]:

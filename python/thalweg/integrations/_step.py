@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thalweg._engine.step import stepper_of
-from thalweg._model.wrappers import real_optimizer
+from thalweg._model.wrappers import names_by_id, real_optimizer
 
 _own_limits: weakref.WeakKeyDictionary[torch.optim.Optimizer, float | None] = weakref.WeakKeyDictionary()
 
@@ -18,6 +18,11 @@ def ours(optimizer: torch.optim.Optimizer | None) -> Any:
         return None
     _own_limits.setdefault(inner, inner.param_groups[0]["max_grad_norm"])
     return inner
+
+
+def learn_names(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
+    if (stepper := stepper_of(optimizer)) is not None:
+        stepper.names = names_by_id(model)
 
 
 def steps_in_backward(optimizer: torch.optim.Optimizer) -> bool:

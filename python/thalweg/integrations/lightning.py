@@ -16,7 +16,7 @@ from thalweg._model import modules
 from thalweg._model.roles import same_bits
 from thalweg.averaging import EMA, Average
 from thalweg.integrations._run import Run
-from thalweg.integrations._step import check_in_backward, clip_in_step, ours, steps_in_backward
+from thalweg.integrations._step import check_in_backward, clip_in_step, learn_names, ours, steps_in_backward
 
 __all__ = ["Averaging", "FusedClipping"]
 
@@ -84,6 +84,7 @@ class FusedClipping(Callback):
             if trainer.gradient_clip_algorithm != "value" and is_lightnings:
                 self._limit, trainer.gradient_clip_val = trainer.gradient_clip_val, None
             clip_in_step(optimizer, self._limit, measure=False)
+            learn_names(optimizer, pl_module)
             self._optimizer = optimizer
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
@@ -92,6 +93,7 @@ class FusedClipping(Callback):
         self._logged_step = trainer.global_step
         if optimizer.defaults["max_grad_norm"] is not None or steps_in_backward(optimizer):
             pl_module.log("grad_norm", optimizer.grad_norm.float(), on_step=True, on_epoch=False)
+            pl_module.log("skipped_steps", optimizer.skipped_steps.float(), on_step=True, on_epoch=False)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stand_down(trainer)

@@ -1,13 +1,15 @@
 """Weight averaging and fused gradient clipping under Hugging Face's `Trainer` and its subclasses."""
 
 import contextlib
+import copy
 import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 import transformers
 from torch import Tensor, nn
 from torch.distributed.checkpoint.filesystem import FileSystemReader
@@ -17,10 +19,12 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from thalweg._compat import TRAINER_METHODS, WITHOUT_PUSH, is_under_fsdp1
 from thalweg._engine.tensors import is_sharded, working_dtype
 from thalweg._model.modules import named_tensors
+from thalweg._model.wrappers import real_optimizer
 from thalweg.averaging import Average
+from thalweg.integrations._optimizers import Builder
 from thalweg.integrations._run import Run
-from thalweg.integrations._step import check_in_backward, clip_in_step, ours
-from thalweg.optim import AdamWScheduleFree
+from thalweg.integrations._step import check_in_backward, clip_in_step, learn_names, ours
+from thalweg.optim import AdamWScheduleFree, torchao_files_allowed
 
 __all__ = ["attach"]
 
@@ -28,8 +32,14 @@ __all__ = ["attach"]
 _MODEL = "average/model"
 
 
-def attach(trainer: transformers.Trainer, *averages: Average, start_on_resume: bool = False) -> None:
-    """Make a `Trainer` evaluate, save and resume a weight average, and clip inside Thalweg's step.
+def attach(
+    trainer: transformers.Trainer,
+    *averages: Average,
+    optimizer: type[torch.optim.Optimizer] | Literal["auto"] | None = None,
+    start_on_resume: bool = False,
+    **options: Any,
+) -> None:
+    """Give a `Trainer` a Thalweg optimizer, and make it evaluate, save and resume a weight average.
 
     During training, `evaluate`, `predict`, `save_model` and `push_to_hub` use the average. Each checkpoint
     keeps the live weights, and gains the average's state in `average/` and the averaged model in
@@ -42,15 +52,19 @@ def attach(trainer: transformers.Trainer, *averages: Average, start_on_resume: b
         trainer: Any `Trainer`, before `train()`.
         *averages: An `EMA` or `SWA` of the trainer's model, or none. It follows the trainer's optimizer. If
             there are more, the first is evaluated, and the others are saved in `average-2/` and so on.
+        optimizer: "auto" takes ours for whatever `TrainingArguments.optim` names. Or give a class from
+            `thalweg.optim`. It is built when the trainer would build its own, with the arguments' learning
+            rate, betas, epsilon and weight decay. None leaves the trainer's optimizer as it is.
         start_on_resume: Start afresh if the checkpoint to resume from has no average. By default that
             is an error.
+        **options: For that optimizer, such as `state_bits=8`. For `Muon`, also those of `muon_groups`.
 
     Example:
         >>> import transformers
         >>> from thalweg.integrations.transformers import attach
         >>> model = torch.nn.Linear(4, 2)
         >>> trainer = transformers.Trainer(model, transformers.TrainingArguments("run"))
-        >>> attach(trainer, thalweg.EMA(model, decay=0.999))
+        >>> attach(trainer, thalweg.EMA(model, decay=0.999), optimizer="auto")
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer is a {type(trainer).__name__}; it must be a transformers.Trainer")
@@ -70,7 +84,18 @@ def attach(trainer: transformers.Trainer, *averages: Average, start_on_resume: b
             )
         if trainer.model_init is not None:
             raise ValueError("with model_init each run has a new model, which the average would not follow")
-    trainer.add_callback(attachment := _Attachment(trainer, averages, start_on_resume))
+    if optimizer is None and options:
+        raise TypeError(
+            f"{next(iter(options))} is an option of the optimizer: pass optimizer='auto' or a class too"
+        )
+    if optimizer is not None and (
+        trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None
+    ):
+        raise ValueError(
+            "this trainer has been given an optimizer already: leave out that one, or optimizer="
+        )
+    builder = None if optimizer is None else Builder(optimizer, options, trainer.args)
+    trainer.add_callback(attachment := _Attachment(trainer, averages, builder, start_on_resume))
     trainer.callback_handler.callbacks.insert(0, _Ending(attachment.end))
 
 
@@ -87,10 +112,13 @@ class _Ending(transformers.TrainerCallback):
 class _Attachment(transformers.TrainerCallback):
     """Each `around_NAME` takes the place of a method of this one trainer, and is given the original."""
 
-    def __init__(self, trainer: Any, averages: tuple[Average, ...], start_on_resume: bool) -> None:
+    def __init__(
+        self, trainer: Any, averages: tuple[Average, ...], builder: Builder | None, start_on_resume: bool
+    ) -> None:
+        self._builder = builder
         self._trainer, self._averages, self._start_on_resume = trainer, averages, start_on_resume
         self._run: Run | None = None
-        self._optimizer = None
+        self._optimizer: Any = None
         """The one that has the trainer's settings."""
         self._saves_live_weights = self._holds_best = False
         for around in (name for name in vars(_Attachment) if name.startswith("around_")):
@@ -99,6 +127,21 @@ class _Attachment(transformers.TrainerCallback):
             setattr(
                 trainer, name, functools.wraps(original)(functools.partial(getattr(self, around), original))
             )
+
+    def around_get_optimizer_cls_and_kwargs(
+        self, choose: Callable[..., Any], args: Any, model: Any = None
+    ) -> Any:
+        """A subclass may answer with groups of its own, as sentence-transformers does."""
+        if self._builder is None:
+            return choose(args, model)
+        stock = copy.copy(args)
+        stock.optim = "adamw_torch"
+        groups = {
+            key: value
+            for key, value in choose(stock, model)[1].items()
+            if key in ("params", "optimizer_dict")
+        }
+        return self._builder.as_class(args, self._trainer.model), groups
 
     def around_train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._run, self._optimizer, self._holds_best = Run(self._averages), None, False
@@ -117,7 +160,23 @@ class _Attachment(transformers.TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if self._averages and any(map(is_under_fsdp1, self._trainer.model.parameters())):
             raise ValueError("the Trainer's FSDP1 wraps the model after the average is made: use FSDP2")
+        trainer = self._trainer
+        if self._builder is not None and ours(trainer.optimizer) is None:
+            raise RuntimeError(
+                f"{type(trainer).__name__} has built a {type(real_optimizer(trainer.optimizer)).__name__} "
+                "in a way of its own, so optimizer= had no effect: give it ours as optimizers=(opt, None)"
+            )
+        trainable = {id(param) for param in trainer.model.parameters() if param.requires_grad}
+        if trainable and trainable.isdisjoint(
+            id(one) for group in trainer.optimizer.param_groups for one in group["params"]
+        ):
+            raise ValueError(
+                "the optimizer holds none of the model's trainable parameters, as when it is made before "
+                "peft adds its adapters: leave it out, and call attach(trainer, optimizer='auto')"
+            )
         self._meet_optimizer()
+        if self._optimizer is not None:
+            self._optimizer.zero_grad()  # FSDP2 has swapped in new parameters, whose gradients it must meet.
 
     def _meet_optimizer(self, *_: Any, **__: Any) -> None:
         trainer, args = self._trainer, self._trainer.args
@@ -132,6 +191,7 @@ class _Attachment(transformers.TrainerCallback):
                 "DDP: use FSDP2": isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel),
             }
             check_in_backward(optimizer, settings)
+            learn_names(optimizer, trainer.model)
             clip_in_step(optimizer, max(args.max_grad_norm, 0), measure=True)
         self._optimizer = optimizer
 
@@ -162,6 +222,7 @@ class _Attachment(transformers.TrainerCallback):
         if "grad_norm" in logs and self._optimizer is not None:
             overflowed = self._trainer.accelerator.optimizer_step_was_skipped
             logs["grad_norm"] = math.inf if overflowed else float(self._optimizer.grad_norm)
+            logs["skipped_steps"] = int(self._optimizer.skipped_steps)
         log(logs, *args, **kwargs)
 
     def around_clip_grad_norm(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -198,8 +259,8 @@ class _Attachment(transformers.TrainerCallback):
     def around_load_optimizer_and_scheduler(
         self, load_them: Callable[..., None], checkpoint: str | None
     ) -> None:
-        ours(self._trainer.optimizer)
-        load_them(checkpoint)
+        with torchao_files_allowed() if ours(self._trainer.optimizer) else contextlib.nullcontext():
+            load_them(checkpoint)
         if checkpoint is not None and self._run is not None:
             self._run.resume(
                 lambda average: _load(average, self._folder(checkpoint, average)),

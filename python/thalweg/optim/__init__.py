@@ -13,12 +13,15 @@ from thalweg.optim import _base, _options
 from thalweg.optim._adafactor import Adafactor
 from thalweg.optim._adagrad import Adadelta, Adagrad, RMSprop
 from thalweg.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam
+from thalweg.optim._checkpoint import for_stock as for_stock
 from thalweg.optim._custom import Custom
+from thalweg.optim._foreign import torchao_files_allowed as torchao_files_allowed
 from thalweg.optim._in_backward import step_in_backward as step_in_backward
 from thalweg.optim._lion import Lion
 from thalweg.optim._muon import Muon
 from thalweg.optim._muon_groups import muon_groups
 from thalweg.optim._nag import NAG
+from thalweg.optim._presets import Adam8bit, AdamW8bit, Lion8bit, PagedAdam8bit, PagedAdamW8bit, PagedLion8bit
 from thalweg.optim._prodigy import Prodigy
 from thalweg.optim._schedule_free import AdamWScheduleFree
 from thalweg.optim._sgd import SGD
@@ -30,13 +33,19 @@ __all__ = [
     "Adafactor",
     "Adagrad",
     "Adam",
+    "Adam8bit",
     "AdamW",
+    "AdamW8bit",
     "AdamWScheduleFree",
     "Adamax",
     "Custom",
     "Lion",
+    "Lion8bit",
     "Muon",
     "NAdam",
+    "PagedAdam8bit",
+    "PagedAdamW8bit",
+    "PagedLion8bit",
     "Prodigy",
     "RAdam",
     "RMSprop",

@@ -98,7 +98,7 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
         """
         if any(group["scale_parameter"] for group in self.param_groups):
             return super().stock_state_dict(dtype)
-        saved = _checkpoint.decoded(self, self._rule_of, dtype or torch.float32)
+        saved = _checkpoint.decoded(self, self._rule_of, self._stepper.memory, dtype or torch.float32)
         for group in saved["param_groups"]:
             if group["maximize"]:
                 raise ValueError("transformers has no maximize=True, so it could not continue this run")

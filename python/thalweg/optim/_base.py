@@ -1,24 +1,29 @@
 """What all our optimizers share: PyTorch's interface on one side, one call to the engine on the other."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self, TypeVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from thalweg import _core
 from thalweg._compat import UnscalesIfFused, not_compiled
+from thalweg._engine import shards
 from thalweg._engine.norm import GlobalNorm
 from thalweg._engine.pinned import wait_for_gpus
+from thalweg._engine.record import Record, Recorder
 from thalweg._engine.scalars import as_numbers
 from thalweg._engine.seed import choose_seed
 from thalweg._engine.state import Group
 from thalweg._engine.step import Memory, Step, Stepper
-from thalweg._engine.tensors import may_be_dummy_step
+from thalweg._engine.tensors import is_dense, local, may_be_dummy_step, realign
+from thalweg._model import modules
+from thalweg._model.wrappers import names_by_id
 from thalweg.optim import _checkpoint, _copies
 from thalweg.optim._cut_short import CutShort, warn_of_saving
 from thalweg.optim._options import DEFAULTS
@@ -219,7 +224,7 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         groups, found_inf = list(self.param_groups), getattr(self, "found_inf", None)
         return Step(
             self._stepper,
-            functools.partial(describe, groups),
+            functools.partial(describe, groups, names=self._stepper.names),
             self.state,
             [
                 part
@@ -233,6 +238,66 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
             # With no gradients to check, GradScaler gives the number 0.
             torch.as_tensor(found_inf) if isinstance(found_inf, Tensor) or found_inf else None,
         )
+
+    @contextlib.contextmanager
+    def record(self, model: nn.Module | None = None) -> Iterator[Record]:
+        """Measure each parameter's gradient, update and weight norms, on the step inside a `with` block.
+
+        With `step_in_backward`, put `backward()` inside it too. Under FSDP2 every rank must enter it.
+
+        Args:
+            model: Gives the parameters' names. It is not needed if the optimizer was given
+                `model.named_parameters()`, or under `attach` or `step_in_backward`.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 2)
+            >>> opt = thalweg.optim.SGD(model.named_parameters(), lr=0.5)
+            >>> model.bias.grad = torch.tensor([3.0, 4.0])
+            >>> with opt.record() as stats:
+            ...     opt.step()
+            >>> stats.grad_norms, round(stats.update_norms["bias"], 3)
+            ({'bias': 5.0}, 2.5)
+        """
+        stepper = self._stepper
+        if stepper.recorder is not None or stepper.unfinished is not None:
+            raise RuntimeError(
+                "record() must be around the whole step, with backward() if that steps, and cannot be nested"
+            )
+        stepper.names = stepper.names if model is None else names_by_id(model)
+        recorder = stepper.recorder = Recorder()
+        try:
+            yield recorder
+        finally:
+            stepper.recorder = None
+        recorder.finish()
+
+    def master_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """Return a copy of the model's state dict with float32 in place of bf16 and fp16.
+
+        It has the master weights, and so the updates that were too small to show in 16 bits. A float32 model
+        loads it strictly. With `offload` it is on the CPU.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 2).bfloat16()
+            >>> thalweg.optim.AdamW(model.parameters()).master_state_dict(model)["weight"].dtype
+            torch.float32
+        """
+
+        def copy_of(tensor: Tensor) -> Tensor:
+            is_narrow = tensor.dtype in (torch.bfloat16, torch.float16) and is_dense(local(tensor))
+            shard = self._master_of(tensor) if is_narrow else local(tensor).detach().clone()
+            return shards.with_shard(tensor, shard.cpu() if self._stepper.memory.offload else shard)
+
+        return modules.copied_state_dict(model, copy_of)
+
+    def _master_of(self, weight: Tensor) -> Tensor:
+        realign(weight)
+        remainder = self.state.get(weight, {}).get("remainder")
+        if remainder is not None and (remainder.shape != weight.shape or remainder.is_floating_point()):
+            remainder = None  # The next step drops it too.
+        if remainder is not None and not local(remainder).is_pinned():
+            remainder = local(remainder).to(weight.device)
+        return self._stepper.kernels.master_weights(weight, remainder)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the optimizer's state for a checkpoint, from which training resumes bit for bit.
@@ -279,7 +344,8 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         `master_weights=False` that you set is kept.
 
         Args:
-            state_dict: A `state_dict()` from this class, or from the one that it replaces, such as PyTorch's.
+            state_dict: A `state_dict()` from this class, or from the one that it replaces: PyTorch's,
+                bitsandbytes' or torchao's.
 
         Raises:
             ValueError: The state does not fit the parameters. Nothing is changed.

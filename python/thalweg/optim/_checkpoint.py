@@ -18,7 +18,7 @@ from thalweg._engine.seed import seed_of
 from thalweg._engine.state import Group, ParamState
 from thalweg._engine.step import Memory, Stepper
 from thalweg._engine.tensors import is_sharded, local
-from thalweg.optim import _copies
+from thalweg.optim import _copies, _foreign
 from thalweg.optim._options import OWN_DEFAULTS, switched_on
 from thalweg.optim._rule import Rule, blaming, current_format
 
@@ -99,6 +99,13 @@ class Load:
             raise ValueError(
                 f"the loaded groups have {sizes[0]} parameters, but the optimizer's have {sizes[1]}"
             )
+        if any(
+            isinstance(one, dict) and _foreign.is_of_bitsandbytes(one) for one in state_dict["state"].values()
+        ):
+            saved = [
+                _foreign.bitsandbytes_group(self.rule_of(own).name, one)
+                for own, one in zip(live, saved, strict=True)
+            ]
         groups = [self._merged(optimizer, *pair) for pair in zip(live, saved, strict=True)]
         self._skipped_steps = state.checked_counter("skipped_steps", groups[0].setdefault("skipped_steps", 0))
 
@@ -134,6 +141,8 @@ class Load:
 
     def _is_the_callers(self, key: str, value: Any, saved: ParamState) -> bool:
         """Not if it is this optimizer's own, and was loaded in place."""
+        if _foreign.is_of_bitsandbytes(saved):
+            return isinstance(value, Tensor) and value.is_floating_point()  # It may be, under another key.
         source = saved.get(key, saved.get(key.removesuffix("_codes")))
         if not (isinstance(value, Tensor) and isinstance(source, Tensor)) or id(source) in self._live:
             return False
@@ -160,10 +169,43 @@ class Load:
         with blaming(optimizer.param_groups, param):
             if saved.get("step") is not None:
                 state.checked_counter("step", saved["step"])
-            given = {key: saved[key] for key in saved if key != "noise_seed"}
+            given = _foreign.as_ours(self.rule_of(group).name, saved)
+            given.pop("noise_seed", None)
             new = self.rule_of(group).held(group, param, given, self.stepper.memory)
         if saved.get("remainder") is not None and param.itemsize > 2:
             new["remainder"] = saved["remainder"]  # Until the next step, in case the model is yet to be cast.
         return {
             key: value if isinstance(value, Tensor) else copy.deepcopy(value) for key, value in new.items()
         }
+
+
+_STOCK_FORMULAS = {
+    "bias_correction": True,
+    "eps_inside_root": False,
+    "scale_parameter": True,
+    "beta1": None,
+    "use_muon": True,
+    "transposed": False,
+}
+"""Our options that change a formula, with the values that give PyTorch's."""
+
+
+def for_stock(saved: StateDict) -> StateDict:
+    """Like `stock_state_dict`, from a saved state dict alone. PyTorch casts the state when it loads it."""
+    ours = {*OWN_DEFAULTS, *_STOCK_FORMULAS, "thalweg_format", "skipped_steps"}
+    for group in saved["param_groups"]:
+        current_format(group)
+        for key in (key for key, stock in _STOCK_FORMULAS.items() if group.get(key, stock) != stock):
+            raise ValueError(f"PyTorch has no {key}={group[key]!r}, so it could not continue this run")
+
+    def plain(entry: ParamState) -> ParamState:
+        codes = next((value for key, value in entry.items() if key.endswith("_codes")), torch.empty(0))
+        decoded = state.decoded(torch.empty(codes.shape, dtype=torch.float32), entry)
+        return {key: value for key, value in decoded.items() if key != "noise_seed"}
+
+    return saved | {
+        "state": {key: plain(entry) for key, entry in saved["state"].items()},
+        "param_groups": [
+            {key: group[key] for key in group if key not in ours} for group in saved["param_groups"]
+        ],
+    }

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from thalweg._compat import is_under_fsdp1, not_compiled
 from thalweg._engine.tensors import local
-from thalweg._model.wrappers import real_optimizer
+from thalweg._model.wrappers import names_by_id, real_optimizer
 from thalweg.optim._backward_step import BackwardStep, refuse
 from thalweg.optim._base import Optimizer
 from thalweg.optim._rule import describe
@@ -92,7 +92,6 @@ class InBackward:
         self._model = weakref.ref(model)
         self._bucket_bytes, self._is_checked = bucket_bytes, False
         self._hooks: dict[int, tuple[Tensor, RemovableHandle]] = {}
-        self._labels: dict[int, str] = {}
         self._had_gradients: dict[int, Tensor] = {}
         self._has_kept_gradients = self._is_replaced = False
         self._check_options()
@@ -136,7 +135,7 @@ class InBackward:
         )
 
     def _label(self, param: Tensor) -> str:
-        return self._labels.get(id(param), "a parameter")
+        return repr(self._stepper.names[id(param)]) if id(param) in self._stepper.names else "a parameter"
 
     def _hook_params(self) -> None:
         """A parameter that is added, unfrozen or lazy takes one ordinary step, and gets its hook then."""
@@ -157,8 +156,8 @@ class InBackward:
                 other._is_replaced = True
             _owners[key] = self
             self._hooks[key] = wanted[key], wanted[key].register_post_accumulate_grad_hook(hook)
-        named = model.named_parameters() if (model := self._model()) is not None else ()
-        self._labels = {id(param): f"'{name}'" for name, param in named}
+        if (model := self._model()) is not None:
+            self._stepper.names = names_by_id(model)
         self._is_checked = False
 
     @not_compiled

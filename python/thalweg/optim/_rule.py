@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -115,12 +116,12 @@ def current_format(group: Group) -> object:
     return _core.FORMAT if seed_of(group) is None else found
 
 
-def describe(groups: list[Group], param: Tensor) -> str:
+def describe(groups: list[Group], param: Tensor, names: Mapping[int, str] = MappingProxyType({})) -> str:
     for number, group in enumerate(groups):
         for index, other in enumerate(group["params"]):
             if other is param:
-                name = f" ('{group['param_names'][index]}')" if "param_names" in group else ""
-                return f"parameter {index}{name} of group {number}"
+                name = group["param_names"][index] if "param_names" in group else names.get(id(param))
+                return f"parameter {index}{'' if name is None else f' ({name!r})'} of group {number}"
     return f"an averaged parameter of shape {tuple(param.shape)}"
 
 

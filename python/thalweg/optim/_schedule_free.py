@@ -137,6 +137,19 @@ class AdamWScheduleFree(Optimizer):
         master = self._stepper.kernels.master_weights(y, self.state[param].get("remainder"))
         return self._towards_z(master, param, 1 - 1 / float(group["betas"][0]))
 
+    def _master_of(self, weight: Tensor) -> Tensor:
+        """After `eval()`, the average before it was rounded. A weight that has been edited since stays so."""
+        group = next(
+            (one for one in self.param_groups if any(param is weight for param in one["params"])), None
+        )
+        if group is None or group["train_mode"] or "y" not in self.state.get(weight, {}):
+            return super()._master_of(weight)
+        state, kernels, share = self.state[weight], self._stepper.kernels, 1 - 1 / float(group["betas"][0])
+        y = kernels.master_weights(state["y"], state.get("remainder"))
+        average = kernels.combine([y, local(state["z"])], [1 - share, share], y)
+        shown = local(weight).detach()
+        return torch.where(self._average_of(state["y"], group, weight) == shown, average, shown)
+
     def _keep_y(self, group: Group, param: Tensor) -> None:
         self.state[param]["y"] = param.detach().clone()
 

@@ -82,30 +82,28 @@ class StoredGradients:
             tensors, last.tensors = [one for one in last.held() if one is not None], None
         else:
             tensors = pinned_zeros(outlines, shard.get_device())
-        noise = functools.partial(
-            _noise, self._optimizer, param.detach(), weakref.ref(param), *self._places[id(param)]
-        )
+        noise = functools.partial(_call, weakref.WeakMethod(self._noise), id(param))
         held = tensors[0], tensors[1] if quantizes else None
         store = Store(held, outline, shard.device, self._kernels(shard.device), noise)
         if pins:
             self._pinned[id(param)] = store
         return store
 
+    def _noise(self, key: int) -> Noise | None:
+        """With no count of steps, as before the first or for plain SGD, the weights tell steps apart."""
+        if (optimizer := self._optimizer()) is None or key not in self._hooks:
+            return None
+        param, (number, place) = self._hooks[key][0], self._places[key]
+        count = optimizer.state.get(param, {}).get("step")
+        seed = None if count is None else seed_of(optimizer.param_groups[number])
+        count = sum_of_bits(param).abs() if count is None else local(torch.as_tensor(count))
+        first = shards.place_of(param, 0, None)[2] if is_sharded(param) else 0
+        return Noise(count.to(param.device, torch.float64), (place + (seed or 0)) % 2**32, first)
 
-def _call(method: weakref.WeakMethod[Any], param: Tensor) -> None:
-    if (bound := method()) is not None:
-        bound(param)
+
+def _call(method: weakref.WeakMethod[Any], argument: object) -> Any:
+    return None if (bound := method()) is None else bound(argument)
 
 
 def _form(tensor: Tensor) -> object:
     return tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _noise(owner: Any, weight: Tensor, key: Any, number: int, place: int) -> Noise:
-    """With no count of steps, as before the first or for plain SGD, the weights tell steps apart."""
-    optimizer, param = owner(), key()
-    count = None if optimizer is None else optimizer.state.get(param, {}).get("step")
-    seed = None if count is None else seed_of(optimizer.param_groups[number])
-    count = sum_of_bits(weight).abs() if count is None else local(torch.as_tensor(count))
-    first = shards.place_of(weight, 0, None)[2] if is_sharded(weight) else 0
-    return Noise(count.to(weight.device, torch.float64), (place + (seed or 0)) % 2**32, first)

@@ -146,8 +146,14 @@ def _as_saved(model: Any, tensors: dict[str, Tensor], saved: dict[str, Any], lab
 
 def _targets(model: nn.Module, anchors: Anchors) -> dict[str, Tensor]:
     """The model's tensor for each name of the anchors. They may lack its buffers and frozen parameters."""
-    tensors, first, label = named_tensors(model), anchors.states[0], anchors.labels[0]
-    if adapter := anchors.adapter_config:
+    return targets_of(model, anchors.states[0], anchors.labels[0], anchors.adapter_config)
+
+
+def targets_of(
+    model: nn.Module, first: Mapping[str, Tensor], label: str, adapter: dict[str, Any]
+) -> dict[str, Tensor]:
+    tensors = named_tensors(model)
+    if adapter:
         tensors = _as_saved(model, tensors, adapter, label)
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     targets = {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -62,6 +63,18 @@ class Chart:
     counted: bool = False
     """Whether x takes whole numbers."""
     from_zero: bool = False
+
+
+def _numbers_of(series: Series) -> Array:
+    """The number in which its labels differ, such as a step, if that rises. Otherwise 1, 2, 3 and so on."""
+    parts = [re.split(r"([0-9]{1,15})", marker.label) for marker in series.markers]
+    if len(set(map(len, parts))) == 1:
+        differing = [column for column in zip(*parts, strict=True) if len(set(column)) > 1]
+        if differing and all(text.isascii() and text.isdigit() for column in differing for text in column):
+            numbers = np.array(list(map(float, differing[-1])))
+            if (np.diff(numbers) > 0).all():
+                return numbers
+    return np.arange(1.0, len(series.markers) + 1)
 
 
 class Content:
@@ -174,11 +187,11 @@ class Content:
             return []
         titles = [f"{printable(name, 24)} (dashed: on the plane)" for name in self.metrics]
         charts = [
-            Chart(title, "checkpoint, in order", [], counted=True, from_zero=i == 0)
+            Chart(title, "checkpoint", [], counted=True, from_zero=i == 0)
             for i, title in enumerate(["distance from the plane", *titles])
         ]
         for series in charted:
-            x, markers = np.arange(1.0, len(series.markers) + 1), series.markers
+            x, markers = _numbers_of(series), series.markers
             distances = np.array([marker.distance for marker in markers])
             charts[0].curves.append(Curve(x, distances, series.colour, joined=series.joined))
             for chart, name in zip(charts[1:], self.metrics, strict=True):

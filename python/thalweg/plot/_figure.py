@@ -151,6 +151,9 @@ def _draw_panel(axes: Axes, content: Content, panel: Panel) -> None:
         axes.plot(
             [m.x for m in chosen], [m.y for m in chosen], linestyle="", markeredgewidth=0.8, zorder=4, **look
         )
+    for series in (series for series in content.series() if series.joined):
+        last = series.markers[-1]  # An average often lies on top of it.
+        axes.plot(last.x, last.y, "o", color=series.colour, markersize=3.2, markeredgewidth=0, zorder=5)
     axes.set(xlim=surface.x[[0, -1]], ylim=surface.y[[0, -1]], aspect="equal")
     axes.set(title=panel.title, xlabel=content.axis_titles[0], ylabel=content.axis_titles[1])
     axes.ticklabel_format(style="plain", useOffset=False)  # A shared power of ten would land on a title.

@@ -125,6 +125,13 @@ def _panel(content: Content, panel: Panel) -> Plot:
     symbols = ["circle" if m.anchor else "triangle-down" if content.is_off_plane(m) else "star" for m in lone]
     dots = {"size": 12, "color": "white", "line": {"color": "black", "width": 1.2}, "symbol": symbols}
     traces.append(_scatter(lone, panel) | {"mode": "markers", "marker": dots})
+    for series in (
+        series for series in content.series() if series.joined
+    ):  # An average often lies on its end.
+        traces.append(
+            _scatter(series.markers[-1:], panel)
+            | {"mode": "markers", "marker": {"size": 5, "color": series.colour}}
+        )
     return {"data": traces, "layout": layout}
 
 

@@ -4,14 +4,13 @@
 
 #include "cpu/convert.hpp"
 #include "cpu/recode.hpp"
-#include "cpu/reduction.hpp"
-#include "cpu/step.hpp"
+#include "cpu/record.hpp"
 #include "cpu/sums.hpp"
 
 namespace thalweg::cpu {
 
 extern constinit const Loops THALWEG_LOOPS{
-    &THALWEG_ISA::step,        &THALWEG_ISA::recode,  &THALWEG_ISA::convert, &THALWEG_ISA::reduce,
-    &THALWEG_ISA::sum_squares, &THALWEG_ISA::combine, &THALWEG_ISA::gram};
+    &THALWEG_ISA::step,   &THALWEG_ISA::record,      &THALWEG_ISA::recode,  &THALWEG_ISA::convert,
+    &THALWEG_ISA::reduce, &THALWEG_ISA::sum_squares, &THALWEG_ISA::combine, &THALWEG_ISA::gram};
 
 }  // namespace thalweg::cpu

@@ -11,9 +11,29 @@ namespace thalweg::cuda {
 template <Variant V>
 using Values = std::array<Two<V>, V.width / 2>;
 
+/// A thread's part of `Parameter::squares`.
+template <Variant V>
+struct Record {
+  bool skips;
+  std::array<Working<V>, 3> sums{};
+
+  THALWEG_INLINE void add(const Position<V>& at, const Gradient<V>& grads, const Weights<V>& weights) {
+    THALWEG_UNROLL
+    for (int i = 0; i < V.width; ++i) {
+      if (at.run.has_packet(i / V.packet)) {
+        const auto g = grads.values(i / 2)[i % 2];
+        const auto old = weights.get(i / 2)[i % 2];
+        const auto now = skips ? old : weights.as_stored(i / 2)[i % 2];
+        sums = {sums[0] + g * g, sums[1] + (now - old) * (now - old), sums[2] + now * now};
+      }
+    }
+  }
+};
+
 /// Returns the new weights.
 template <Variant V>
-THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const core::Constants& constants) {
+THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const core::Constants& constants,
+                              Record<V>& record) {
   static_assert(max_states == 3);
   Weights<V> weights(at, job);
   Gradient<V> grads(at, job);
@@ -54,6 +74,12 @@ THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const
     stepped = Position<V>::R::each_pair(step_pair);
   }
 
+  if constexpr (V.records) {
+    record.add(at, grads, weights);
+    if (record.skips) {
+      return stepped;  // No average takes a sample.
+    }
+  }
   weights.store(at, job);
   if constexpr (!rules::Factored<R>) {
     first.store(at, job, constants);
@@ -66,10 +92,10 @@ THALWEG_INLINE Values<V> step(const Position<V>& at, const core::Job& job, const
 /// One thread's work on one storage block.
 template <Variant V>
 THALWEG_INLINE void work(const Position<V>& at, const core::Job& job, const core::Constants& constants,
-                         const core::Tables& tables) {
+                         const core::Tables& tables, Record<V>& record) {
   Values<V> values;
   if constexpr (V.rule != core::Job::no_rule) {
-    values = step(at, job, constants);
+    values = step(at, job, constants, record);
   } else {
     Weights<V> weights(at, job);
     weights.arrange(at);
@@ -94,7 +120,8 @@ THALWEG_INLINE void work(const Position<V>& at, const core::Job& job, const core
 template <Variant V>
 THALWEG_INLINE void pass(const PassArguments& arguments) {
   const core::Tables& tables = arguments.tables;
-  if (tables.decision != nullptr && in_global_memory(tables.decision)->skip) {
+  Record<V> record{tables.decision != nullptr && in_global_memory(tables.decision)->skip};
+  if (record.skips && !V.records) {
     return;
   }
   // Here the job is out of the streamed caches, and out of the registers.
@@ -121,7 +148,30 @@ THALWEG_INLINE void pass(const PassArguments& arguments) {
     }
   }
   for_each_position<V>(layout, tables.geometry, place.chunk,
-                       [&](const Position<V>& at) { work(at, job, constants, tables); });
+                       [&](const Position<V>& at) { work(at, job, constants, tables, record); });
+  THALWEG_UNROLL
+  for (int k = 0; k < (V.records ? 3 : 0); ++k) {
+    if (const double sum = block_sum(record.sums[k]); threadIdx.x == 0) {
+      arguments.partials[3 * std::int64_t{blockIdx.x} + k] = sum;
+    }
+  }
+}
+
+/// Thread block b adds up what the pass has recorded of the list's b-th job.
+THALWEG_INLINE void add_up_records(const PassArguments& arguments) {
+  const JobList& list = arguments.list;
+  const std::int64_t end = list.starts[blockIdx.x + 1] - list.starts[0];
+  for (int k = 0; k < 3; ++k) {
+    double sum = 0;
+    for (std::int64_t i = list.starts[blockIdx.x] - list.starts[0] + threadIdx.x; i < end;
+         i += threads_per_block) {
+      sum += arguments.partials[3 * i + k];
+    }
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) {
+      list.jobs[list.members[blockIdx.x]].squares[k] = sum;
+    }
+  }
 }
 
 }  // namespace thalweg::cuda

@@ -111,6 +111,16 @@ class Elements {
     }
   }
 
+  /// What has been set.
+  [[nodiscard]] THALWEG_INLINE Halves new_bits(int j) const { return new_[j]; }
+  [[nodiscard]] THALWEG_INLINE Two<V> new_values(int j) const {
+    if constexpr (narrow) {
+      return formats::widen<HalfOf<D>, TwoLanes>(new_[j]);
+    } else {
+      return {new_[2 * j], new_[2 * j + 1]};
+    }
+  }
+
   THALWEG_INLINE void set_bits(int j, Halves bits) { new_[j] = bits; }
   THALWEG_INLINE void set_values(int j, Two<V> values) {
     new_[2 * j] = values[0];
@@ -190,6 +200,10 @@ class Weights {
     high_.set_bits(j, halves.weight);
     low_.set_bits(j, halves.remainder);
   }
+  [[nodiscard]] THALWEG_INLINE Two<V> as_stored(int j) const {
+    return formats::join<HalfOf<V.weight>, TwoLanes>(
+        {high_.new_bits(j), low_.new_bits(j) & (in == Byte::high ? 0xff00 : 0xffff)});
+  }
   THALWEG_INLINE void store(const Position<V>& at, const core::Job& job) const {
     high_.store(at, job.weight);
     low_.template store<in>(at, job.remainder);
@@ -214,6 +228,7 @@ class Weights<V, false> {
       elements_.set_values(j, values);
     }
   }
+  [[nodiscard]] THALWEG_INLINE Two<V> as_stored(int j) const { return elements_.new_values(j); }
   THALWEG_INLINE void store(const Position<V>& at, const core::Job& job) const {
     elements_.store(at, job.weight);
   }

@@ -117,6 +117,9 @@ THALWEG_INLINE void squares(const SquaresArguments& arguments) {
   sum = block_sum(sum);
   if (threadIdx.x == 0) {
     arguments.partials[blockIdx.x] = sum;
+    if (!(sum <= std::numeric_limits<double>::max())) {
+      *arguments.bad_gradient = std::int64_t{job.id} + 1;  // Of several, any will do.
+    }
   }
 }
 

@@ -2,14 +2,23 @@
 
 import dataclasses
 import os
-from pathlib import Path, PurePosixPath
+from collections.abc import Mapping
+from pathlib import Path, PosixPath, PurePosixPath
+from typing import Any
 
 from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, Entry, Part
 from thalweg.checkpoints.formats.distributed import is_distributed, read_distributed
 from thalweg.checkpoints.formats.folder import is_index, only_part, part_at, read_json
 from thalweg.checkpoints.formats.names import with_plain_names
 from thalweg.checkpoints.formats.safetensors import read_safetensors
+from thalweg.checkpoints.formats.state_dict import wrap_state_dict
 from thalweg.checkpoints.formats.torch_file import read_torch_file
+
+
+class InMemory(PosixPath):
+    """A state dict, where the path of a file is expected."""
+
+    state: Mapping[str, Any]
 
 
 def open_checkpoint(path: str | os.PathLike[str], key: str | None = None) -> Checkpoint:
@@ -26,7 +35,7 @@ def open_checkpoint(path: str | os.PathLike[str], key: str | None = None) -> Che
         >>> thalweg.checkpoints.open_checkpoint("run.pt").read("weight").shape
         torch.Size([2, 4])
     """
-    return open_part(Path(path), None, key)
+    return open_part(path if isinstance(path, InMemory) else Path(path), None, key)
 
 
 def is_model_folder(path: Path) -> bool:
@@ -36,6 +45,8 @@ def is_model_folder(path: Path) -> bool:
 
 def open_part(given: Path, part: Part | None, key: str | None) -> Checkpoint:
     """With no `part`, a folder must hold only one."""
+    if isinstance(given, InMemory):
+        return wrap_state_dict(given.state, str(given), key)
     try:
         if part is None and is_distributed(given):
             return with_plain_names(read_distributed(given, key))
