@@ -18,7 +18,7 @@ enum class Format : std::uint8_t {
   scales,       ///< One for each block of a `blocked` format.
   remainder16,  ///< The low bits of a 16-bit weight's float32 master weight.
   remainder8,
-  gradient8,  ///< As `signed8`, but it keeps an infinity, and a NaN as one.
+  gradient8,  ///< As `signed8`, but it keeps an infinity or a NaN.
 };
 
 struct FormatTraits {

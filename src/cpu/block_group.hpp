@@ -76,7 +76,7 @@ THALWEG_INLINE const Halves* fit_eight(const BlockGroup& group, int first, const
   std::array<Halves, 8> smallest;
 #pragma GCC unroll 1
   for (int b = 0; b < 8; ++b) {
-    formats::Extremes<Lanes> extremes;
+    formats::Extremes<Lanes, Codec> extremes;
     const int vectors = group.vectors[first + b];
     for (int v = 0; v < vectors_per_block && v < vectors; ++v) {
       extremes.add(Codec::magnitude(held[v]));
@@ -89,7 +89,7 @@ THALWEG_INLINE const Halves* fit_eight(const BlockGroup& group, int first, const
   const auto under_smallest = Lanes::least_of_each(smallest);
 #pragma GCC unroll 1  // Unrolled, it would not be vectorised.
   for (int b = 0; b < 8; ++b) {
-    scales[b] = formats::fit<Codec::top>({under_largest[b], under_smallest[b]}).scale();
+    scales[b] = formats::fit<Codec>({under_largest[b], under_smallest[b]}).scale();
   }
   return held;
 }

@@ -36,33 +36,33 @@ inline constexpr int bf16_infinity = 0x7f80;
 /// A block's largest finite magnitude and its smallest nonzero one. Each is kept as an unsigned minimum in
 /// which the others wrap round and lose, so a ruined or unused element does not take the block's precision
 /// with it.
-template <class L>
+template <class L, class Codec>
 struct Extremes {
   using Halves = typename L::Halves;
 
-  Halves under_largest = L::halves(bf16_largest);   ///< `bf16_largest` less the largest.
-  Halves under_smallest = L::halves(bf16_largest);  ///< The smallest less 1.
+  Halves under_largest = L::halves(Codec::ceiling);   ///< The codec's ceiling less the largest.
+  Halves under_smallest = L::halves(Codec::ceiling);  ///< The smallest less 1.
 
   THALWEG_INLINE void add(Halves magnitude) {
-    under_largest = smaller(under_largest, Halves(L::halves(bf16_largest) - magnitude));
+    under_largest = smaller(under_largest, Halves(L::halves(Codec::ceiling) - magnitude));
     under_smallest = smaller(under_smallest, Halves(magnitude - 1));
   }
 };
 
-/// The finest grid whose codes 1 to `Top` hold a block's extremes, or else the coarsest, which ends at the
+/// The finest grid whose codes, from 1, hold a block's extremes, or else the coarsest, which ends at the
 /// largest. A loop over blocks vectorises.
-template <int Top>
-THALWEG_INLINE Grid fit(Extremes<OneLane> extremes) {
-  const int largest = bf16_largest - extremes.under_largest;
+template <class Codec>
+THALWEG_INLINE Grid fit(Extremes<OneLane, Codec> extremes) {
+  const int largest = Codec::ceiling - extremes.under_largest;
   const int smallest = smaller(extremes.under_smallest + 1, largest);
   const auto top = [&](int shift) THALWEG_INLINE_LAMBDA { return (largest + (1 << shift) - 1) >> shift; };
   // The reach's length in bits, which is a float's exponent, gives a shift that is right or too small by one.
-  constexpr int code_bits = Top < 128 ? 7 : 8;
+  constexpr int code_bits = Codec::top < 128 ? 7 : 8;
   int shift =
       static_cast<int>(bits_of(static_cast<float>((largest - smallest) >> code_bits | 1)) >> 23) - 126;
-  shift += static_cast<int>(top(shift) - (smallest >> shift) >= Top);
+  shift += static_cast<int>(top(shift) - (smallest >> shift) >= Codec::top);
   shift = smaller(shift, int{Grid::coarsest});
-  return {larger(top(shift) - Top, 0) << shift, shift};
+  return {larger(top(shift) - Codec::top, 0) << shift, shift};
 }
 
 /// The first rounding of a value that is bound for a block. Unlike `round_stochastically`, it does not keep
@@ -90,6 +90,7 @@ THALWEG_INLINE typename L::Halves magnitude_on(Grid grid, typename L::Halves cod
 struct PositiveBlocks {
   using Code = std::uint8_t;
   static constexpr int top = 254;
+  static constexpr int ceiling = bf16_largest;  ///< No grid is fitted to a magnitude above this.
   static constexpr int infinite = 255;
 
   /// Only NaN has a sign here, and it counts as infinite.
@@ -124,6 +125,7 @@ struct PositiveBlocks {
 struct SignedBlocks {
   using Code = std::int8_t;
   static constexpr int top = 127;
+  static constexpr int ceiling = bf16_largest;
 
   template <class Halves>
   THALWEG_INLINE static Halves magnitude(Halves rounded) {
@@ -154,16 +156,17 @@ struct SignedBlocks {
   }
 };
 
-/// For gradients, where an infinity must survive to skip the step. It counts as the largest finite number, so
-/// the grid's top is infinity, and the rest of its block is lost.
+/// For gradients, where an infinity or a NaN must survive, to skip the step or for the user to find. The grid
+/// then reaches up to it, and the rest of its block is lost.
 struct GradientBlocks : SignedBlocks {
-  template <class Halves>
-  THALWEG_INLINE static Halves magnitude(Halves rounded) {
-    return smaller(SignedBlocks::magnitude(rounded), Halves(Halves{} + std::uint16_t{bf16_largest}));
-  }
+  static constexpr int ceiling = bf16_infinity + (1 << Grid::coarsest);  ///< A NaN that is on every grid.
+
   template <class L>
   THALWEG_INLINE static typename L::Floats prepared(typename L::Floats x) {
-    return L::lesser(x, typename L::Floats{} + float_of(float_infinity));
+    using Words = typename L::Words;
+    // NOLINTNEXTLINE(misc-redundant-expression): tests for NaN
+    return same_bits<typename L::Floats>(x == x ? same_bits<Words>(x)
+                                                : Words{} + (std::uint32_t{ceiling} << 16));
   }
 };
 

@@ -66,7 +66,7 @@ struct Accumulator {
 
 /// One parameter's share of a step. It is a run of blocks; without 8-bit state they all lie in one row.
 struct Job {
-  static constexpr std::int32_t no_rule = -1;
+  static constexpr std::int16_t no_rule = -1;
   static constexpr std::int32_t no_reduction = -1;
 
   Operand weight;
@@ -81,16 +81,16 @@ struct Job {
   const double* given = nullptr;  ///< See `rules::Counters`.
   double update_scale = 0;        ///< Unless it is 0, `grad` is an update: see `Engine::commit`.
   Blocks blocks;
-  std::int32_t rule = no_rule;  ///< Its index in `Rule`. With none, the job only averages.
-  std::int32_t form = 0;        ///< See `form_of`.
   std::int32_t group = 0;
   std::int32_t first_accumulator = 0;
-  std::int32_t accumulators = 0;
   std::int32_t norm_part = -1;
   std::int32_t reduction = no_reduction;  ///< Its index in the table of those.
   std::uint32_t id = 0;
   std::uint32_t seed = 0;
   std::uint32_t first_element = 0;  ///< Only its low bits seed the noise.
+  std::int16_t rule = no_rule;      ///< Its index in `Rule`. With none, the job only averages.
+  std::uint8_t form = 0;            ///< See `form_of`.
+  std::uint8_t accumulators = 0;
   std::array<Format, max_states> formats{};
   Format remainder_format = Format::none;
   bool quantized = false;

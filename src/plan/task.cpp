@@ -126,8 +126,8 @@ void add_rule(Job& job, Reduction& reduction, const Parameter& parameter, const 
   reduction.slice = slice_of(group.rule);
   reduction.mesh = parameter.shard.mesh;
   reduction.counted = reduction.mesh == Shard::no_mesh || parameter.norm_part >= 0;
-  job.rule = static_cast<std::int32_t>(group.rule.index());
-  job.form = form_of(group.rule);
+  job.rule = static_cast<std::int16_t>(group.rule.index());
+  job.form = static_cast<std::uint8_t>(form_of(group.rule));
   job.group = parameter.group;
   job.quantized = parameter.quantized;
   job.norm_part = parameter.norm_part;
@@ -190,7 +190,7 @@ void Task::plan(const Parameter& parameter, const Group* group) {
     }
     accumulators.push_back({order.operand(average, "average", Access::write), static_cast<std::int32_t>(i)});
   }
-  job.accumulators = static_cast<std::int32_t>(accumulators.size());
+  job.accumulators = static_cast<std::uint8_t>(accumulators.size());
 }
 
 }  // namespace thalweg::core

@@ -138,11 +138,11 @@ struct Block {
   formats::Grid grid;
 
   Block(float a, float b) {
-    Extremes<OneLane> extremes;
+    Extremes<OneLane, Codec> extremes;
     for (const float value : {a, b, 0.0F, NAN, INFINITY}) {
       extremes.add(Codec::magnitude(nearest<Bf16>(value)));
     }
-    grid = formats::Grid::of(formats::fit<Codec::top>(extremes).scale());
+    grid = formats::Grid::of(formats::fit(extremes).scale());
   }
 
   [[nodiscard]] float stored(float x, std::uint16_t noise) const {

@@ -210,8 +210,8 @@ TEST_F(StateFile, EveryAlteredByteIsRefused) {
 }
 
 TEST_F(StateFile, AMismatchIsShown) {
-  EXPECT_THAT(refusal(with_text("state 1\n", "state 3\n")),
-              HasSubstr("version 3 and this release reads up to version 2"));
+  EXPECT_THAT(refusal(with_text("state 1\n", "state 4\n")),
+              HasSubstr("version 4 and this release reads up to version 3"));
   EXPECT_THAT(refusal("PK"), HasSubstr("not a Thalweg state file"));
   EXPECT_THAT(refusal(with_text("sum float64 (2)", "sum float64 (999999999999999)")),
               HasSubstr("(999999999999999)\" where \"state/2/Adagrad/sum float64 (2)\" should be"));

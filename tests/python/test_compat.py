@@ -98,10 +98,28 @@ def test_a_tensor_without_memory_sees_every_operation():
         def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
             raise LookupError(func.name())
 
-    spy = _compat.without_memory(Spy, torch.ones(2, 3).half())
+    spy = _compat.without_memory(Spy, torch.ones(2, 3).half(), torch.device("cpu"))
     assert (spy.shape, spy.dtype) == ((2, 3), torch.float16)
     with pytest.raises(LookupError, match="aten::sum"):
         spy.sum()
+
+
+def test_versions_and_what_an_operator_writes():
+    base, other = torch.ones(2), torch.ones(2)
+    assert (_compat.has_own_version(base), _compat.has_own_version(base[:1])) == (True, False)
+    aten = torch.ops.aten
+    assert _compat.written_by(aten.add.Tensor, (base, other), {}) == []
+    (written,) = _compat.written_by(aten.add_.Tensor, (base, other), {})
+    assert written is base
+    (written,) = _compat.written_by(aten.add.out, (base, base), {"out": other})
+    assert written is other
+
+
+def test_a_span_is_made_only_for_a_profiler():
+    assert _compat.span("one") is _compat.span("another")
+    with torch.profiler.profile() as profile, _compat.span("seen"):
+        pass
+    assert "seen" in [event.name for event in profile.events()]
 
 
 def test_only_the_outermost_backward_pass_calls_back():
@@ -148,9 +166,11 @@ def test_a_modules_own_members():
 
 def test_a_modules_hooks():
     layer = nn.Linear(1, 1)
+    assert not _compat.shapes_its_state_dict(layer)
     _compat.set_state_dict_hooks(layer, hooks := {0: lambda module, state, *_: state.clear()})
     assert _compat.state_dict_hooks(layer) is hooks
     assert not layer.state_dict()
+    assert _compat.shapes_its_state_dict(layer)
     shared = nn.modules.module
     registers = [layer.register_forward_hook, layer.register_forward_pre_hook]
     for register in [

@@ -28,6 +28,21 @@ def test_only_inputs_that_help_are_added():
     assert [score for _, score in summary.scores][:4] == [-0.75, -1, -2, -9]
 
 
+def test_the_score_may_load_into_an_input_and_one_may_have_diverged():
+    models = [torch.nn.Linear(1, 1, bias=False) for _ in range(4)]
+    for model, value in zip(models, (10, math.nan, 30, 2), strict=True):
+        model.weight.data.fill_(value)
+
+    def score(state):
+        model.load_state_dict(state)
+        return -model.weight.item()
+
+    average_checkpoints(models, "soup.pt", score=score)
+    assert torch.load("soup.pt")["weight"].item() == 2
+    with pytest.raises(ValueError, match="inputs 1 and 2 are the same tensors"):
+        average_checkpoints([model.state_dict(), model.state_dict()], "mean.pt")
+
+
 def test_a_generator_may_yield_one_model_as_it_trains():
     def run(model):
         for value in VALUES:

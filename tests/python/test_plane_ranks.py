@@ -15,7 +15,9 @@ DATA = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
 
 
 def build_model():
-    return nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.BatchNorm1d(6), nn.Linear(6, 1))
+    model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.BatchNorm1d(6), nn.Linear(6, 1))
+    model[2].running_mean.normal_()  # Statistics that all anchors share would count as frozen.
+    return model
 
 
 def measure(model):

@@ -119,6 +119,7 @@ def test_an_inf_or_a_nan_skips_the_step(bad, micro, device):
     grads[micro, 63, 99] = bad
     for grad in grads:
         add(weights, grad)
+    torch.testing.assert_close(weights.grad[63, 99].item(), bad, equal_nan=True)
     optimizer.step()
     assert (optimizer.skipped_steps, weights.eq(1).all()) == (1, True)
 
@@ -166,6 +167,34 @@ def test_it_reads_and_writes_as_a_tensor():
     weights.grad = None
     add(weights, expected)
     assert type(weights.grad) is torch.Tensor
+
+
+def test_a_model_with_gradients_can_be_cast_and_shared():
+    model = network()
+    optimizer = optim.SGD(model.parameters(), grad_bits=8)
+    backward(model, 0)
+    grad = model.share_memory()[0].weight.grad
+    with torch.inference_mode():
+        assert f"{grad.detach().view(-1)[0]:.3e}" == f"{grad.tolist()[0][0]:.3e}"
+    with pytest.raises(BufferError, match="use a clone"):
+        torch.from_dlpack(grad)
+    assert torch.equal(model.double()[0].weight.grad, grad.double())
+    backward(model, 1)
+    assert model[0].weight.grad.store.outline.dtype == torch.float64
+    del optimizer
+
+
+def _synced_by_hand():
+    weights = parameter(torch.zeros(64, 64))
+    optimizer = optim.SGD([weights], lr=1, grad_bits=8)
+    add(weights, torch.full((64, 64), 1 + 6 * torch.distributed.get_rank()))
+    torch.distributed.all_reduce(weights.grad, async_op=True).wait()
+    optimizer.step()
+    assert weights.eq(-8).all()
+
+
+def test_a_collective_reaches_it(ranks):
+    ranks.run(2, _synced_by_hand)
 
 
 @pytest.mark.parametrize("name", ["adamw", "descent"])

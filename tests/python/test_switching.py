@@ -1,10 +1,12 @@
 """Coming from bitsandbytes or torchao, and going to stock PyTorch."""
 
+import argparse
 import copy
 import io
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -71,6 +73,18 @@ def test_presets_have_bitsandbytes_defaults(name):
         getattr(optim, name)(params, min_8bit_size=16384)
 
 
+def test_a_run_of_another_rule_is_refused():
+    library, params = pytest.importorskip("bitsandbytes"), [parameter(torch.randn(shape)) for shape in SHAPES]
+    for theirs, ours, message in (
+        (library.optim.Lion8bit(params), optim.RMSprop, "not from its RMSprop"),
+        (library.optim.RMSprop8bit(params), optim.Lion8bit, "not from its Lion"),
+        (torch.optim.Adam(params, weight_decay=0.1), optim.Adam8bit, "adds its weight decay to the gradient"),
+    ):
+        train(theirs, 1)
+        with pytest.raises(ValueError, match=message):
+            ours(params).load_state_dict(theirs.state_dict())
+
+
 def test_a_run_of_torchao_goes_on_without_it(tmp_path):
     pytest.importorskip("torchao")
     from torchao.optim import AdamW8bit
@@ -102,9 +116,10 @@ def test_the_command_converts_a_file_for_pytorch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     params = [parameter(torch.randn(shape), dtype=torch.bfloat16) for shape in SHAPES]
     train(optimizer := optim.AdamW(params, state_bits=8), 2)
-    torch.save({"optimizer_states": [optimizer.state_dict()], "epoch": 3}, "ours.pt")
+    others = {"epoch": np.int64(3), "args": argparse.Namespace(lr=0.1)}
+    torch.save({"optimizer_states": (optimizer.state_dict(),), **others}, "ours.pt")
     assert CliRunner().invoke(app, ["convert", "ours.pt", "-o", "stock.pt"]).exit_code == 0
-    saved, expected = torch.load("stock.pt"), optimizer.stock_state_dict(torch.float32)
+    saved, expected = torch.load("stock.pt", weights_only=False), optimizer.stock_state_dict(torch.float32)
     assert (saved["epoch"], saved["optimizer_states"][0]["param_groups"]) == (3, expected["param_groups"])
     assert_identical(saved["optimizer_states"][0]["state"], expected["state"])
 

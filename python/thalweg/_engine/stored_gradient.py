@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ class Store:
     kernels: Kernels
     draw_noise: Callable[[], Noise | None]
     """It gives None once its optimizer has let go of the parameter."""
+    param: weakref.ref[Tensor]
     writes: int = 0
 
     def held(self) -> tuple[Tensor, Tensor | None]:
@@ -82,7 +84,8 @@ class StoredGradient(Tensor):
 
     @staticmethod
     def of(store: Store, outline: Tensor, views: tuple[_View, ...] = ()) -> "StoredGradient":
-        gradient: StoredGradient = _compat.without_memory(StoredGradient, outline, store.device)
+        with _compat.inference_mode(False):  # A view shares the version counter of its base.
+            gradient: StoredGradient = _compat.without_memory(StoredGradient, outline, store.device)
         gradient.store, gradient.views = store, views
         return gradient
 
@@ -138,12 +141,22 @@ class StoredGradient(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
-            raise RuntimeError(
-                "an 8-bit or offloaded gradient cannot be cast or moved: call zero_grad() first"
-            )
-        if value is not self:
-            self.copy_(value)
+        if (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
+            if value is not self:
+                self.copy_(value)
+        elif (param := self.store.param()) is not None and param.grad is self:
+            param.grad = value  # The model is being cast or moved.
+        else:
+            raise RuntimeError("this 8-bit or offloaded gradient cannot be cast or moved: use a clone()")
+
+    def share_memory_(self) -> Tensor:  # type: ignore[override]
+        return self.dense().share_memory_()  # type: ignore[no-untyped-call, no-any-return]
+
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("an 8-bit or offloaded gradient has no dense memory to share: use a clone()")
+
+    def __format__(self, spec: str) -> str:
+        return format(self.dense(), spec)
 
     def tolist(self) -> Any:
         return self.dense().tolist()
@@ -175,7 +188,8 @@ def _is_plain_sum(first: Any, other: Any, alpha: Any) -> bool:
 
 
 def _on_dense_copies(func: Any, args: Any, kwargs: Any) -> Any:
-    written = _compat.written_by(func, args, kwargs)
+    is_collective = func.namespace == "c10d"  # Those do not say what they write, and may finish later.
+    written = _compat.tree_leaves(args) if is_collective else _compat.written_by(func, args, kwargs)
     stores = {one.store: None for one in written if isinstance(one, StoredGradient)}
     if written and not stores and is_distributed() and _compat.current_backward_pass() != -1:
         raise RuntimeError(
@@ -195,6 +209,9 @@ def _on_dense_copies(func: Any, args: Any, kwargs: Any) -> Any:
 
     dense_args, dense_kwargs = _compat.tree_map_only(StoredGradient, dense, (args, kwargs))
     result = func(*dense_args, **dense_kwargs)
+    for work in _compat.tree_leaves(result) if is_collective else ():
+        if isinstance(work, torch.ScriptObject):
+            work.wait()
     for store in stores:
         store.write(wholes[store])
         if func.name().endswith("zero_"):

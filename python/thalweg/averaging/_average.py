@@ -282,8 +282,8 @@ class Average:
                 "thalweg.update_bn(loader, model) inside applied() again",
                 stacklevel=2,
             )
-        if dtype is not None and not dtype.is_floating_point:
-            raise ValueError(f"dtype is {dtype}; it must be a floating-point one")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise ValueError(f"dtype is {dtype!r}; it must be a floating-point one, such as torch.float32")
         on_cpu = self._sampling.on_cpu
         if not self.is_applied and is_plain_to_export(self._wrapped):
             values = self._values(with_old_statistics=True)

@@ -92,6 +92,7 @@ def average_checkpoints(
         keep_order=keep_order,
         key=key,
         newest_last=is_torch_file(Path(output)),
+        may_change=score is not None,  # It may load each candidate into a model that is an input.
     )
     return write_average(
         recipe,

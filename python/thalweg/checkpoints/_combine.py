@@ -21,6 +21,10 @@ _GROUP = 4  # Inputs held at once. More are added to a float64 sum, which gives 
 _WIDEST = 8  # Bytes of an element that safetensors can hold.
 
 
+class NotFiniteError(CheckpointError):
+    """An input has diverged."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Column:
     """One tensor of the output, and what it is made from."""
@@ -195,10 +199,10 @@ class _Worker:
             values = _real(self._inputs[0].read(entry, start, len(out)))[odd].double()
             first = values if first is None else first
             if values.isnan().any():
-                raise CheckpointError(f"{entry.source}: tensor {column.name!r} holds a NaN")
+                raise NotFiniteError(f"{entry.source}: tensor {column.name!r} holds a NaN")
             for these, those, owner in ((values, first, entry), (first, values, column.entries[0])):
                 if (these.isinf() & (these != those)).any():
-                    raise CheckpointError(f"{owner.source}: tensor {column.name!r} holds an infinity")
+                    raise NotFiniteError(f"{owner.source}: tensor {column.name!r} holds an infinity")
         assert first is not None
         if not first.isinf().all():
             raise CheckpointError(f"with these coefficients, tensor {column.name!r} overflows {out.dtype}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from thalweg._progress import progress_bar
-from thalweg.checkpoints._combine import combine_columns
+from thalweg.checkpoints._combine import NotFiniteError, combine_columns
 from thalweg.checkpoints._plan import Plan
 from thalweg.checkpoints._recipe import Recipe
 
@@ -28,9 +28,12 @@ def greedy(recipe: Recipe, plan_of: Callable[[Recipe], Plan], score: Score, *, p
     with progress_bar("Scoring", 2 * len(recipe.inputs) - 1, show=progress) as advance:
 
         def scored(chosen: Sequence[Path]) -> float:
-            value = float(score(_in_memory(plan_of(mean_of(chosen)))))
             advance(1)
-            return value
+            try:
+                state = _in_memory(plan_of(mean_of(chosen)))
+            except NotFiniteError:
+                return math.nan
+            return float(score(state))
 
         own = {path: scored([path]) for path in recipe.inputs}
         ranked = sorted(

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from thalweg import _core
 from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError
@@ -57,13 +57,18 @@ def make_recipe(
     keep_order: bool = False,
     key: str | None = None,
     newest_last: bool = False,
+    may_change: bool = False,
 ) -> Recipe:
-    """See `average_checkpoints`. `newest_last` sorts a plain mean's inputs too, where their names allow."""
+    """See `average_checkpoints`. `newest_last` sorts a plain mean's inputs too, where their names allow.
+
+    `may_change` copies the inputs that are in memory.
+    """
     if isinstance(inputs, str | os.PathLike | Mapping | nn.Module):
         raise TypeError("inputs must be a list of paths or state dicts; got one path or state dict")
-    given = tuple(
-        _path_of(one, number, copies=not isinstance(inputs, Sequence)) for number, one in enumerate(inputs, 1)
-    )
+    if is_list := isinstance(inputs, Sequence):
+        _check_distinct(inputs)
+    copies = may_change or not is_list  # A generator may yield one model again and again as it trains.
+    given = tuple(_path_of(one, number, copies=copies) for number, one in enumerate(inputs, 1))
     paths = list(given)
     if not paths:
         raise ValueError("there are no checkpoints to average")
@@ -107,8 +112,19 @@ def make_recipe(
     )
 
 
+def _check_distinct(inputs: Iterable[Input]) -> None:
+    seen: dict[tuple[int, ...], tuple[int, Input]] = {}
+    for number, one in enumerate(inputs, 1):
+        values = one.values() if isinstance(one, Mapping) else ()
+        addresses = tuple(value.data_ptr() for value in values if type(value) is Tensor)
+        if any(addresses) and (first := seen.setdefault(addresses, (number, one)))[1] is not one:
+            raise ValueError(
+                f"inputs {first[0]} and {number} are the same tensors. A state dict follows its model as "
+                "that trains: keep copy.deepcopy(model.state_dict())"
+            )
+
+
 def _path_of(one: Input, number: int, *, copies: bool) -> Path:
-    """A generator may yield one model again and again as it trains, so what that gives is copied."""
     if isinstance(one, str | os.PathLike):
         return Path(one)
     if not isinstance(one, Mapping | nn.Module):

@@ -1,14 +1,20 @@
 """`thalweg convert`."""
 
+import argparse
 import pickle
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 import typer
 
 from thalweg._whole_file import check_target, whole_file
 from thalweg.optim import for_stock
+
+_PLAIN_DATA: list[Any] = [argparse.Namespace, np.float64(0).__reduce__()[0], np.dtype]
+_PLAIN_DATA += [type(np.dtype(code)) for code in "?ilefd"]
+"""What training scripts save beside their tensors: their arguments, and NumPy's scalars."""
 
 
 def convert(
@@ -23,7 +29,8 @@ def convert(
         raise ValueError(f"{output}: writing here would replace the input; choose another output")
     check_target(output, force=force, folder=False)
     try:
-        saved = torch.load(file, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_PLAIN_DATA):
+            saved = torch.load(file, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise ValueError(
             f"{file}: torch.load cannot read it with weights_only=True. Load it in Python, and call "
@@ -32,8 +39,8 @@ def convert(
     found = []
 
     def converted(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(converted, value))
+        if type(value) in (list, tuple):
+            return type(value)(map(converted, value))
         if not isinstance(value, dict):
             return value
         if "state" in value and any("thalweg_format" in group for group in value.get("param_groups", ())):
@@ -47,4 +54,4 @@ def convert(
         raise ValueError(f"{file}: holds no state dict of a Thalweg optimizer")
     with whole_file(output, force=force) as draft:
         torch.save(result, draft)
-    print(f"Wrote {output}.")
+    print(f"Wrote {output}, for the original optimizer of the same name.")

@@ -1,5 +1,6 @@
 """Builds our optimizer from a `Trainer`'s arguments."""
 
+import ast
 import inspect
 from typing import Any
 
@@ -39,15 +40,14 @@ class Builder:
 
     def __init__(self, choice: Any, options: dict[str, Any], args: Any) -> None:
         self._choice, self._options = choice, options
-        self.kind_and_options(args)
+        self._kind_and_options(args)
 
-    def kind_and_options(self, args: Any) -> tuple[type[Any], dict[str, Any]]:
+    def _kind_and_options(self, args: Any) -> tuple[type[Any], dict[str, Any]]:
         name = getattr(args.optim, "value", args.optim)
         if self._choice == "auto":
             if name not in _BY_NAME:
                 raise ValueError(f"Thalweg has no optimizer for optim={name!r}. It has {', '.join(_BY_NAME)}")
             kind, preset = _BY_NAME[name]
-            preset = preset | _parsed(args.optim_args or "")
         elif (
             isinstance(self._choice, type)
             and issubclass(self._choice, optim.Optimizer)
@@ -60,17 +60,22 @@ class Builder:
             )
         if issubclass(kind, optim.Muon):  # With this, one rate suits Muon and its AdamW.
             preset = {"adjust_lr_fn": "match_rms_adamw", "adamw_lr": None} | preset
-        return kind, _taken_by(kind, args, self._choice) | preset | self._options
+        return kind, _taken_by(kind, args, self._choice) | preset | _parsed(args.optim_args or "")
 
     def as_class(self, args: Any, model: nn.Module) -> type[Any]:
         """The trainer hands its groups only to a subclass of `Optimizer`."""
-        return type(
-            "Thalweg", (optim.Optimizer,), {"__new__": lambda _, groups: self._build(groups, args, model)}
-        )
+        build = {"__new__": lambda _, groups, **given: self._build(groups, given, args, model)}
+        return type("Thalweg", (optim.Optimizer,), build)
 
-    def _build(self, groups: Any, args: Any, model: nn.Module) -> Any:
-        """`groups` are the trainer's, with and without weight decay."""
-        kind, options = self.kind_and_options(args)
+    def _build(self, groups: Any, given: dict[str, Any], args: Any, model: nn.Module) -> Any:
+        """`groups` are the trainer's, with and without weight decay. `given` are its options for AdamW."""
+        kind, options = self._kind_and_options(args)
+        usual = {
+            "lr": args.learning_rate,
+            "betas": (args.adam_beta1, args.adam_beta2),
+            "eps": args.adam_epsilon,
+        }
+        options |= {name: value for name, value in given.items() if value != usual.get(name)} | self._options
         if issubclass(kind, optim.Muon):
             chosen = {name: options.pop(name) for name in _OF_MUON_GROUPS if name in options}
             groups = optim.muon_groups(model, **chosen)
@@ -100,11 +105,11 @@ def _taken_by(kind: type[Any], args: Any, choice: Any) -> dict[str, Any]:
 def _parsed(optim_args: str) -> dict[str, Any]:
     """As in "momentum=0.9, nesterov=True"."""
 
-    def value(name: str, text: str) -> Any:
+    def value(text: str) -> Any:
         try:
-            return {"true": True, "false": False}[text.lower()] if text.isalpha() else float(text)
-        except (KeyError, ValueError):
-            raise ValueError(f"optim_args has {name}={text}; it must be a number, True or False") from None
+            return ast.literal_eval(text.capitalize() if text.isalpha() else text)
+        except (SyntaxError, ValueError):
+            return text
 
     pairs = (pair.partition("=")[::2] for pair in optim_args.replace(" ", "").split(",") if pair)
-    return {name: value(name, text) for name, text in pairs if name not in _OF_TORCHAO}
+    return {name: value(text) for name, text in pairs if name not in _OF_TORCHAO}

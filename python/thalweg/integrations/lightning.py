@@ -35,11 +35,18 @@ def _uses(trainer: Trainer, *strategies: str) -> bool:
     return any(kind.__name__ in strategies for kind in type(trainer.strategy).__mro__)
 
 
+def _load_each(optimizers: list[Any], checkpoint: dict[str, Any]) -> None:
+    """Lightning's own would then move all state to the GPU, offloaded or not."""
+    for optimizer, state in zip(optimizers, checkpoint["optimizer_states"], strict=False):
+        optimizer.load_state_dict(state)
+
+
 class FusedClipping(Callback):
     """Applies the trainer's `gradient_clip_val` inside a Thalweg optimizer's step, and logs `grad_norm`.
 
     It takes no arguments. Clipping by value, a module's own `configure_gradient_clipping` and other
-    optimizers are left to Lightning. It also refuses settings that `step_in_backward` cannot honour.
+    optimizers are left to Lightning. It also refuses settings that `step_in_backward` cannot honour, and
+    keeps offloaded state on the host when a run resumes.
 
     Example:
         >>> import lightning
@@ -70,8 +77,13 @@ class FusedClipping(Callback):
             check_in_backward(optimizer, settings)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for optimizer in trainer.optimizers:
-            ours(optimizer)
+        own = [ours(optimizer) for optimizer in trainer.optimizers]
+        if (
+            own
+            and all(own)
+            and not _uses(trainer, "DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
+        ):
+            vars(trainer.strategy)["load_optimizer_state_dict"] = functools.partial(_load_each, own)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         """Lightning clips right after this."""
@@ -96,10 +108,11 @@ class FusedClipping(Callback):
             pl_module.log("skipped_steps", optimizer.skipped_steps.float(), on_step=True, on_epoch=False)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        vars(trainer.strategy).pop("load_optimizer_state_dict", None)
         self._stand_down(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._stand_down(trainer)
+        self.on_fit_end(trainer, pl_module)
 
     def _stand_down(self, trainer: Trainer) -> None:
         if self._limit is not None:

@@ -131,17 +131,12 @@ class _Attachment(transformers.TrainerCallback):
     def around_get_optimizer_cls_and_kwargs(
         self, choose: Callable[..., Any], args: Any, model: Any = None
     ) -> Any:
-        """A subclass may answer with groups of its own, as sentence-transformers does."""
+        """A subclass may answer with groups of its own, as sentence-transformers does, or with options."""
         if self._builder is None:
             return choose(args, model)
         stock = copy.copy(args)
         stock.optim = "adamw_torch"
-        groups = {
-            key: value
-            for key, value in choose(stock, model)[1].items()
-            if key in ("params", "optimizer_dict")
-        }
-        return self._builder.as_class(args, self._trainer.model), groups
+        return self._builder.as_class(args, self._trainer.model), choose(stock, model)[1]
 
     def around_train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._run, self._optimizer, self._holds_best = Run(self._averages), None, False

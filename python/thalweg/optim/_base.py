@@ -263,7 +263,9 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
             raise RuntimeError(
                 "record() must be around the whole step, with backward() if that steps, and cannot be nested"
             )
-        stepper.names = stepper.names if model is None else names_by_id(model)
+        if model is not None:
+            modules.reshard(model)
+            stepper.names = names_by_id(model)
         recorder = stepper.recorder = Recorder()
         try:
             yield recorder

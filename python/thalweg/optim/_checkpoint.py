@@ -184,6 +184,7 @@ _STOCK_FORMULAS = {
     "eps_inside_root": False,
     "scale_parameter": True,
     "beta1": None,
+    "form": None,
     "use_muon": True,
     "transposed": False,
 }

@@ -28,6 +28,10 @@ def is_of_bitsandbytes(state: ParamState) -> bool:
 
 def bitsandbytes_group(rule: str | None, saved: Group) -> Group:
     """Its groups have the options of all its rules."""
+    if rule in ("Lion", "RMSprop") and (saved.get("eps") == 0) != (
+        rule == "Lion"
+    ):  # Their states look alike.
+        raise ValueError(f"the state is from bitsandbytes, and not from its {rule}")
     group = dict(saved)
     for key in ("alpha", "t_alpha", "t_beta3") if rule != "AdEMAMix" else ():
         group.pop(key, None)

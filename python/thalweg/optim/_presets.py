@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from thalweg._engine.state import Group
 from thalweg.optim._adam import Adam, AdamW
 from thalweg.optim._lion import Lion
 from thalweg.optim._options import Betas, Shared
@@ -111,6 +112,14 @@ class Adam8bit(Adam):
         **shared: Unpack[Shared],
     ) -> None:
         self._set_up(_translated(locals()))
+
+    def _loaded_group(self, saved: Group) -> Group:
+        if saved.get("weight_decay") and not saved.get("decoupled_weight_decay"):
+            raise ValueError(
+                "the saved run adds its weight decay to the gradient, and Adam8bit decouples it, as in "
+                "bitsandbytes: load it into Adam(state_bits=8)"
+            )
+        return super()._loaded_group(saved)
 
 
 class Lion8bit(Lion):

@@ -84,7 +84,7 @@ class StoredGradients:
             tensors = pinned_zeros(outlines, shard.get_device())
         noise = functools.partial(_call, weakref.WeakMethod(self._noise), id(param))
         held = tensors[0], tensors[1] if quantizes else None
-        store = Store(held, outline, shard.device, self._kernels(shard.device), noise)
+        store = Store(held, outline, shard.device, self._kernels(shard.device), noise, weakref.ref(param))
         if pins:
             self._pinned[id(param)] = store
         return store

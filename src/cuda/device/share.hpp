@@ -273,7 +273,7 @@ class StateCodec {
 
   THALWEG_INLINE void store(const Position<V>& at, const core::Job& job, const core::Constants& constants) {
     if constexpr (blocked) {
-      const formats::Grid grid = formats::fit<Codec::top>(block_extremes(at.run));
+      const formats::Grid grid = formats::fit(block_extremes(at.run));
       if (R::lane() == 0 && at.run.has_packet(0)) {
         in_global_memory(job.scales[I])[at.block] = grid.scale();
       }
@@ -287,8 +287,8 @@ class StateCodec {
   }
 
  private:
-  [[nodiscard]] THALWEG_INLINE formats::Extremes<formats::OneLane> block_extremes(const R& run) const {
-    formats::Extremes<TwoLanes> extremes;
+  [[nodiscard]] THALWEG_INLINE formats::Extremes<formats::OneLane, Codec> block_extremes(const R& run) const {
+    formats::Extremes<TwoLanes, Codec> extremes;
     THALWEG_UNROLL
     for (int j = 0; j < V.width / 2; ++j) {
       extremes.add(Codec::magnitude(rounded_[j]) & run.has_pair(j));
