@@ -58,7 +58,9 @@ endmacro()
 set(thalweg_objects "")
 thalweg_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  thalweg_instruction_set(avx2 -mavx2 -mf16c)
+  # Short of registers, GCC would make constants anew inside the loops, and leave long chains together.
+  set(thalweg_avx2_tuning -mtune-ctrl=^inter_unit_moves_to_vec -fschedule-insns -fsched-pressure)
+  thalweg_instruction_set(avx2 -mavx2 -mf16c "$<$<CXX_COMPILER_ID:GNU>:${thalweg_avx2_tuning}>")
   thalweg_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()
 

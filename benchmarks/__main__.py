@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from benchmarks import files, gradients, more_rules, pieces, planes, record, shards, steps
+from benchmarks import calls, files, gradients, more_rules, pieces, planes, record, shards, steps
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import describe_machine
 
@@ -21,6 +21,7 @@ SECTIONS: dict[str, Callable[[steps.Bench], None]] = {
     "offload": gradients.offload,
     "record": record.record,
     "shards": shards.shards,
+    "calls": calls.calls,
     "files": lambda _: files.averaging(),
     "planes": lambda _: planes.planes(),
 }

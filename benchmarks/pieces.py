@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import thalweg
-from benchmarks.steps import Bench, Row
+from benchmarks.steps import Bench, Contenders, Row
 from benchmarks.timing import interleaved, print_table
 
 
@@ -31,6 +31,11 @@ class AdEMAMix(thalweg.optim.Custom):
         return direction.div_(squares.sqrt_().add_(group["eps"])).add_(weight, alpha=group["weight_decay"])
 
 
+class Elementwise(AdEMAMix):
+    elementwise = True
+    eight_bit: ClassVar = {"fast": "signed", "squares": "positive", "slow": "bf16"}
+
+
 def _plain_loop(rule: thalweg.optim.Custom, weights: list[Any]) -> Callable[[], None]:
     """The same lines, with nothing of ours around them."""
     group = rule.defaults
@@ -50,21 +55,33 @@ def _plain_loop(rule: thalweg.optim.Custom, weights: list[Any]) -> Callable[[], 
 
 
 def _custom_row(bench: Bench, shape: str) -> Row:
-    model, twin = bench.model(shape), bench.model(shape)
-    ours = AdEMAMix(model.weights)
-    plain = _plain_loop(ours, twin.weights)
-    for _ in range(2):
+    ways: dict[str, tuple[type[AdEMAMix], torch.dtype, dict[str, Any]]] = {
+        "whole": (AdEMAMix, torch.float32, {}),
+        "elementwise": (Elementwise, torch.float32, {}),
+    }
+    if not bench.tiny:
+        ways["compiled"] = Elementwise, torch.float32, {"compile": True}
+        ways["compiled, narrow"] = Elementwise, torch.bfloat16, {"compile": True, "state_bits": 8}
+    twin, starts = bench.model(shape), bench.model(shape).weights
+    contenders: Contenders = {"plain": (twin, _plain_loop(AdEMAMix(twin.weights), twin.weights))}
+    contenders["plain"][1]()
+    for name, (kind, dtype, options) in ways.items():
+        model = bench.model(shape, dtype)
+        ours = kind(model.weights, **options)
         ours.step()
-        plain()
-    torch.testing.assert_close(model.weights, twin.weights)
-    ms = bench.time({"ours": (model, ours.step), "plain": (twin, plain)}, shape)
-    return [f"`{shape}`", ms["ours"], ms["plain"], ms["plain"] / ms["ours"]]
+        masters = list(ours.master_state_dict(model.params).values())
+        torch.testing.assert_close(masters, twin.weights, rtol=0, atol=1e-5)
+        assert not torch.equal(masters[0], starts[0])
+        contenders[name] = model, ours.step
+    plain, *others = bench.time(contenders, shape).values()
+    return [f"`{shape}`", plain, *(plain / ms for ms in others)]
 
 
 def custom(bench: Bench) -> None:
-    rows = (_custom_row(bench, shape) for shape in bench.shapes)
     print_table(
-        "AdEMAMix as a `Custom` in float32, ms", ["Shapes", "Thalweg", "Plain loop", "Speed-up"], rows
+        "AdEMAMix as a `Custom`: its speed over that of the same lines in a plain float32 loop",
+        ["Shapes", "Plain loop, ms", "Whole tensors", "`elementwise`", "And `compile`", "And bf16, 8-bit"],
+        (_custom_row(bench, shape) for shape in bench.shapes),
     )
 
 

@@ -32,6 +32,8 @@ RULES: dict[str, tuple[str, dict[str, Any]]] = {
     "NAdam": ("NAdam", {}),
     "RAdam": ("RAdam", {"betas": (0.9, 0.9)}),
     "Lion": ("Lion", {}),
+    "AdEMAMix": ("AdEMAMix", {}),
+    "AdamW, cautious": ("AdamW", {"cautious_weight_decay": True}),
 }
 
 
@@ -97,15 +99,26 @@ def _check(ours: Sequence[Tensor], theirs: Sequence[Tensor], **tolerance: float)
 
 
 def _check_rule(name: str, options: dict[str, Any], ours: Any, model: Model, reference: Model) -> None:
-    """Take two steps. PyTorch lacks NAG, which is the same method as its Nesterov, and Lion."""
-    twin = {"NAG": ("SGD", RULES["Nesterov"][1]), "Lion": ("SGD", {"lr": 1e-4})}.get(name, (name, options))
+    """Take two steps. Where PyTorch lacks a rule, it has one that gives nearly the same so far."""
+    twins = {
+        "NAG": ("SGD", RULES["Nesterov"][1]),
+        "Lion": ("SGD", {"lr": 1e-4}),
+        "AdEMAMix": ("AdamW", {"lr": 1.00075e-3}),
+    }
+    twin = twins.get(name, (name, _stock_options(options)))
     for param in reference.params if name == "Lion" else ():
         param.grad.sign_()  # Under a constant gradient, Lion steps along its sign.
     stock = getattr(torch.optim, twin[0])(reference.weights, **twin[1], foreach=False)
     for _ in range(2):
         ours.step()
         stock.step()
-    _check(model.weights[CHECKED], reference.weights)
+    _check(
+        model.weights[CHECKED], reference.weights, atol=1e-6 if _stock_options(options) == options else 3e-6
+    )
+
+
+def _stock_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key != "cautious_weight_decay"}
 
 
 def _has_fused(name: str, device: str) -> bool:
@@ -126,7 +139,9 @@ def _rule_row(bench: Bench, shape: str, rule: str, *, groups: bool = False) -> R
 
     def make(module: Any, **more: bool) -> Any:
         params = [{"params": [p]} for p in model.weights] if groups else model.weights
-        return getattr(module, name)(params, **options, **more)
+        return getattr(module, name)(
+            params, **(_stock_options(options) if module is torch.optim else options), **more
+        )
 
     def stock(**more: bool) -> Any:
         optimizer = make(torch.optim, **more)
@@ -311,3 +326,26 @@ def layouts(bench: Bench) -> None:
         ["Instructions", "Contiguous", "Channels-last", "Ratio"],
         rows,
     )
+    side = 64 if bench.tiny else 2048
+    shapes = {
+        "Rows of 100": (side * side // 100, 100),
+        "Rows of 1,001": (side * side // 1001, 1001),
+        "Transposed": (side, side),
+        "Transposed, rows of 1,001": (side * side // 1001, 1001),
+    }
+    rows = [_matrix_row(bench, label, shape, (side, side)) for label, shape in shapes.items()]
+    print_table("The same on matrices, ms", ["Layout", "Thalweg", "Plain matrices", "Speed-up"], rows)
+
+
+def _matrix_row(bench: Bench, label: str, shape: Shape, plain: Shape) -> Row:
+    """Both have as many elements."""
+    models = [
+        Model([own] * (1 if bench.tiny else 6), bench.device, torch.bfloat16, transposed=transposed)
+        for own, transposed in ((shape, "Transposed" in label), (plain, False), (shape, False))
+    ]
+    optimizers = [thalweg.optim.AdamW(model.weights, state_bits=8) for model in models]
+    for optimizer in optimizers:
+        optimizer.step()
+    _check(models[0].weights, [weight.float() for weight in models[2].weights], rtol=0, atol=0)
+    ms = bench.time({str(i): (models[i], optimizers[i].step) for i in range(2)}, "")
+    return [label, ms["0"], ms["1"], f"{ms['1'] / ms['0']:.2f}"]

@@ -31,11 +31,12 @@ class Model:
         dtype: torch.dtype = torch.float32,
         *,
         channels_last: bool = False,
+        transposed: bool = False,
     ) -> None:
         sizes = [torch.Size(shape).numel() for shape in shapes]
 
         def cut(numbers: Tensor) -> list[Tensor]:
-            return [
+            tensors = [
                 numbers.repeat(size // len(numbers) + 1)[:size]
                 .view(shape)
                 .to(
@@ -47,6 +48,7 @@ class Model:
                 )
                 for size, shape in zip(sizes, shapes, strict=True)
             ]
+            return [one.mT.contiguous().mT for one in tensors] if transposed else tensors
 
         weights, grads = _numbers(device)
         self.params = nn.ParameterList(cut(weights))

@@ -4,6 +4,10 @@ thalweg_internal(thalweg_limit)
 target_compile_options(thalweg_limit PRIVATE -O3 -march=native)
 target_link_libraries(thalweg_limit PRIVATE thalweg::thalweg OpenMP::OpenMP_CXX)
 
+add_executable(thalweg_calls calls.cpp)
+target_compile_options(thalweg_calls PRIVATE -O3 -march=native -fno-math-errno)
+target_link_libraries(thalweg_calls PRIVATE thalweg::thalweg OpenMP::OpenMP_CXX)
+
 add_executable(thalweg_compile compile.cpp)
 thalweg_internal(thalweg_compile)
 target_link_libraries(thalweg_compile PRIVATE thalweg::thalweg)

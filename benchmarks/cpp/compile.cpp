@@ -132,7 +132,8 @@ Recipes every_kernel(const std::vector<Rule>& rules) {
          cuda::Conversion{DType::bfloat16, Format::gradient8, way, 8}});
   }
   add({cuda::Conversion{DType::bfloat16, Format::gradient8, core::Conversion::add, 8},
-       cuda::Conversion{DType::float32, Format::gradient8, core::Conversion::add, 4}});
+       cuda::Conversion{DType::float32, Format::gradient8, core::Conversion::add, 4},
+       cuda::Conversion{DType::float32, Format::bfloat16, core::Conversion::encode, 4}});
   cuda::Recipe from_blocks =
       kernels_for(AdamW{}, {DType::bfloat16, true, false}, Order::contiguous, false).front();
   std::get<cuda::Variant>(from_blocks).grad = DType::int8;

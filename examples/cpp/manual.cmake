@@ -1,7 +1,9 @@
 # Makes one program of the cpp blocks in docs/cpp.md, in order. A block after <!-- not run --> is only compiled.
+# The one that needs libtorch is left to tests/consumer/libtorch.cpp.
 set(page ${PROJECT_SOURCE_DIR}/docs/cpp.md)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
 file(READ ${page} rest)
+string(REGEX REPLACE "```cpp\nthalweg::TorchOptimizer[^`]*```" "" rest "${rest}")
 set(body "")
 while(rest MATCHES "(<!-- not run -->\n)?```cpp\n([^`]*)```(.*)")
   set(rest "${CMAKE_MATCH_3}")

@@ -32,7 +32,7 @@ struct Group {
   std::array<ScalarView, 2> betas{};
   std::size_t scalars = 0;  ///< Its row of `Control::scalars`, if its rule keeps any. Prodigy's share one.
   /// The caller works out its parameters' updates, and gives them to `Engine::commit`. Their gradients count
-  /// only in the norm. The rule must be `Sgd` with just `lr` and `weight_decay`.
+  /// only in the norm. The rule must be `Sgd` with just `lr` and its decay.
   bool takes_updates = false;
 };
 
@@ -185,6 +185,9 @@ class Engine {
   /// Writes a weight with its remainder, which may be absent, to `out`, in the working dtype.
   void read_master(const TensorView& weight, const TensorView& remainder, const TensorView& out,
                    const Execution& execution = {});
+  /// Likewise for many weights on one device, in one pass. No output may overlap another tensor.
+  void read_masters(std::span<const TensorView> weights, std::span<const TensorView> remainders,
+                    std::span<const TensorView> outs, const Execution& execution = {});
 
   /// out = Σ coefficients[i]·inputs[i], summed in float64 in that order and rounded once to nearest. The
   /// tensors share a shape and a device, not a dtype. `out` may be an input, but may not partly overlap one.
@@ -196,7 +199,7 @@ class Engine {
                const TensorView& out, const Execution& execution = {}, std::optional<Dither> dither = {});
 
   /// Decodes 8-bit blocks to any floating dtype, or encodes them from there, on any device. Both have no
-  /// gaps, and the state has the shape that its blocks follow.
+  /// gaps, and the state has the shape that its blocks follow. It can also encode to `Format::bfloat16`.
   void decode(const Encoded& state, const TensorView& plain, const Execution& execution = {});
   void encode(const TensorView& plain, const Encoded& state, const Rounding& rounding,
               const Execution& execution = {});

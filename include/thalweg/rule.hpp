@@ -10,6 +10,7 @@
 #include "thalweg/rules/adagrad.hpp"
 #include "thalweg/rules/adam.hpp"
 #include "thalweg/rules/adamax.hpp"
+#include "thalweg/rules/ademamix.hpp"
 #include "thalweg/rules/lion.hpp"
 #include "thalweg/rules/nadam.hpp"
 #include "thalweg/rules/nag.hpp"
@@ -23,7 +24,7 @@ namespace thalweg {
 
 /// Any update rule with its options. This is the one list of rules: every back end reads it.
 using Rule = std::variant<Sgd, Nag, Adagrad, Rmsprop, Adadelta, Adam, Adamax, Nadam, Radam, Lion, Adafactor,
-                          AdamWScheduleFree, Prodigy>;
+                          AdamWScheduleFree, Prodigy, AdEMAMix>;
 
 /// The most state tensors that a rule may keep for one parameter.
 inline constexpr std::size_t max_states = 3;
@@ -33,6 +34,9 @@ void validate(const Rule& rule);
 
 /// The same, but `lr` may be negative, as it is when a PyTorch scheduler runs past 0.
 void validate_running(const Rule& rule);
+
+/// The rule's `cautious_weight_decay`, or null if it has none.
+[[nodiscard]] bool* cautious_weight_decay_of(Rule& rule);
 
 [[nodiscard]] const char* name_of(const Rule& rule);
 

@@ -79,10 +79,44 @@ void encode(Engine& engine, nb::handle plain, Format format, nb::handle codes, n
                                                            torch_execution());
 }
 
-void read_master(Engine& engine, nb::handle weight, nb::handle remainder, nb::handle out) {
+void read_masters(Engine& engine, std::vector<nb::handle> weights, const std::vector<nb::handle>& remainders,
+                  const std::vector<nb::handle>& outs) {
+  const std::size_t count = weights.size();
+  weights.insert(weights.end(), remainders.begin(), remainders.end());
+  weights.insert(weights.end(), outs.begin(), outs.end());
   Viewer viewer;
-  const auto all = views(viewer, {weight, remainder, out});
-  engine.read_master(all[0], all[1], all[2], torch_execution());
+  const auto found = views(viewer, weights);
+  const std::span all(found);
+  engine.read_masters(all.first(count), all.subspan(count, remainders.size()), all.last(outs.size()),
+                      torch_execution());
+}
+
+/// Copies tensors into a flat one, one after another, or back out of it.
+void copy_flat(Engine& engine, std::vector<nb::handle> tensors, const std::vector<nb::handle>& remainders,
+               nb::handle flat, bool gathers) {
+  const std::size_t count = tensors.size();
+  tensors.insert(tensors.end(), remainders.begin(), remainders.end());
+  tensors.resize(2 * count, nb::none());
+  tensors.push_back(flat);
+  Viewer viewer;
+  const auto all = views(viewer, tensors);
+  TensorView rest = all.back();
+  if (rest.shape.size() != 1 || (rest.size > 1 && !rest.strides.empty() && rest.strides[0] != 1)) {
+    throw std::invalid_argument("the flat tensor must have one dimension and no gaps");
+  }
+  std::vector<TensorView> parts;
+  parts.reserve(count);
+  for (const TensorView& tensor : std::span(all).first(count)) {
+    parts.push_back(rest.with_borrowed_shape(tensor.shape));
+    rest.size -= tensor.size;
+    if (rest.size < 0) {
+      throw std::invalid_argument("the flat tensor is too short");
+    }
+    rest.data = static_cast<char*>(rest.data) + tensor.size * static_cast<std::int64_t>(size_of(rest.dtype));
+  }
+  const std::span<const TensorView> whole = std::span(all).first(count);
+  engine.read_masters(gathers ? whole : parts, std::span(all).subspan(count, count), gathers ? parts : whole,
+                      torch_execution());
 }
 
 /// A context manager over a generator. Python runs signal handlers when it enters one of its own functions,
@@ -158,9 +192,10 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
       .def(nb::init<>())
       .def("combine", &combine, nb::arg(), nb::arg(), nb::arg(), or_none("seed"), nb::arg("first"))
       .def("gram", &gram)
-      .def("read_master", &read_master, nb::arg(), nb::arg().none(), nb::arg())
+      .def("read_masters", &read_masters)
+      .def("copy_flat", &copy_flat)
       .def("decode", &decode)
-      .def("encode", &encode, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("step"), or_none("skip"),
-           nb::arg("place"), nb::arg("first"), nb::arg("state") = 0, nb::arg("write") = 0,
+      .def("encode", &encode, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg("step"),
+           or_none("skip"), nb::arg("place"), nb::arg("first"), nb::arg("state") = 0, nb::arg("write") = 0,
            nb::arg("adds") = false);
 }

@@ -59,13 +59,14 @@ struct ReadOptions {
     const bool is_lr = std::string_view(name) == "lr";
     read(name, option(group, name, defaults), field, is_lr ? &out.lr : nullptr);
   }
-  void operator()(const char* name, std::array<double, 2>& field, rules::Range /*range*/) const {
-    const nb::handle pair = option(group, name, defaults);
-    if (PySequence_Size(pair.ptr()) != 2) {
-      wrong(name, pair, "a pair of numbers");
+  template <std::size_t N>
+  void operator()(const char* name, std::array<double, N>& field, rules::Range /*range*/) const {
+    const nb::handle values = option(group, name, defaults);
+    if (PySequence_Size(values.ptr()) != N) {
+      wrong(name, values, N == 2 ? "a pair of numbers" : "three numbers");
     }
-    for (std::size_t i = 0; i < 2; ++i) {
-      read(name, nb::object(pair[i]), field[i], &out.betas[i]);
+    for (std::size_t i = 0; i < N; ++i) {
+      read(name, nb::object(values[i]), field[i], i < out.betas.size() ? &out.betas[i] : nullptr);
     }
   }
   void operator()(const char* name, std::optional<double>& field, rules::Range /*range*/) const {
@@ -134,6 +135,15 @@ Group read_group(const RuleObject& rule, nb::handle group, Device device, Viewer
     }
   } else {
     std::visit([&](auto& options) { options.options(read); }, result.rule);
+  }
+  const nb::handle cautious = find(group, key_for("cautious_weight_decay"));  // Absent means False.
+  if (cautious.is_valid() && (!rule.is_tensor_code || rule.decays) &&
+      flag("cautious_weight_decay", cautious)) {
+    bool* const field = cautious_weight_decay_of(result.rule);
+    if (field == nullptr) {
+      refuse(name_of(result.rule), " has no decoupled weight decay, which cautious_weight_decay needs");
+    }
+    *field = true;
   }
   validate_running(result.rule);
   return result;

@@ -136,14 +136,19 @@ class Engine:
         first: int,
     ) -> None: ...
     def gram(self, origin: Tensor, points: Sequence[Tensor], sums: Tensor, /) -> None: ...
-    def read_master(self, weight: Tensor, remainder: Tensor | None, out: Tensor, /) -> None: ...
+    def read_masters(
+        self, weights: Sequence[Tensor], remainders: Sequence[Tensor | None], outs: Sequence[Tensor], /
+    ) -> None: ...
+    def copy_flat(
+        self, tensors: Sequence[Tensor], remainders: Sequence[Tensor | None], flat: Tensor, gathers: bool, /
+    ) -> None: ...
     def decode(self, form: Format, codes: Tensor, scales: Tensor, plain: Tensor, /) -> None: ...
     def encode(
         self,
         plain: Tensor,
         form: Format,
         codes: Tensor,
-        scales: Tensor,
+        scales: Tensor | None,
         /,
         step: Tensor,
         skip: Tensor | None,

@@ -135,8 +135,9 @@ class CpuBackend final : public core::Backend {
     for_each_job_chunk(starts_, 0, batch_->jobs.size(), [&](std::size_t j, std::int64_t chunk) {
       // A job has no fewer chunks of blocks than of elements, so the last ranges may be empty.
       if (const Job& job = batch_->jobs[j]; job.norm_part == norm_part) {
+        const std::int64_t length = std::max(chunk_blocks, blocks_in_a_chunk(job)) * block_size;
         partials_[starts_[j] + chunk] =
-            loops_->sum_squares(job, batch_->geometry.data(), part_of(size_of(job), chunk, chunk_elements));
+            loops_->sum_squares(job, batch_->geometry.data(), part_of(size_of(job), chunk, length));
       }
     });
     sum(partials_.data(), partials_.size(), out, adds);
@@ -281,8 +282,12 @@ class CpuBackend final : public core::Backend {
   }
 
  private:
-  /// A chunk of channels-last filters ends with a whole channel.
+  /// A chunk of channels-last filters ends with a whole channel, and one of a transposed matrix with a band.
   [[nodiscard]] std::int64_t blocks_in_a_chunk(const Job& job) const {
+    if (core::has_transposed_rows(job, batch_->geometry.data())) {
+      const std::int64_t band = transposed_band * job.blocks.per_row;
+      return divide_up(chunk_blocks, band) * band;
+    }
     const std::int64_t taps = core::filters_of(job, batch_->geometry.data()).taps;
     const std::int64_t unit =
         job.blocks.rows > 1 && job.blocks.per_row <= chunk_blocks ? job.blocks.per_row : taps;

@@ -19,7 +19,8 @@ class NoiseLanes {
  public:
   THALWEG_INLINE NoiseLanes(formats::Noise noise, std::int64_t first)
       : next_(Lanes::halves(noise.at(first)) + Lanes::halves(noise.slope) * Lanes::positions()),
-        advance_(Lanes::halves(width * noise.slope)) {}
+        advance_(Lanes::halves(width * noise.slope)),
+        slope_(noise.slope) {}
 
   THALWEG_INLINE Halves next() {
     const Halves now = next_;
@@ -27,9 +28,12 @@ class NoiseLanes {
     return now;
   }
 
+  THALWEG_INLINE void go_back(int elements) { next_ -= Lanes::halves(elements * slope_); }
+
  private:
   Halves next_;
   Halves advance_;
+  int slope_;
 };
 
 /// Some blocks that follow one another, as `next` moves through a run.
@@ -38,27 +42,48 @@ class BlockGroup {
   static constexpr int most = 16;
 
   /// The run's length, its rows' length and its first column, each in elements that fill whole vectors.
-  THALWEG_INLINE BlockGroup(std::int64_t count, std::int64_t row_length, std::int64_t column)
-      : count_(count / width), row_length_(row_length / width), left_in_row_((row_length - column) / width) {}
+  THALWEG_INLINE BlockGroup(std::int64_t count, std::int64_t row_length, std::int64_t column, int padding = 0)
+      : padding_(padding),
+        count_(count / width),
+        row_length_(row_length / width),
+        left_in_row_((row_length - column) / width) {}
 
   [[gnu::noinline]] bool next() {
     at = end_ * width;
+    first = at - rows_ * padding_;
     vectors = {};
+    padded_ = 0;
     int b = 0;
     for (; b < most && end_ < count_; ++b) {
       vectors[b] = static_cast<int>(formats::smaller<std::int64_t>(vectors_per_block, left_in_row_));
       end_ += vectors[b];
-      left_in_row_ = left_in_row_ > vectors_per_block ? left_in_row_ - vectors_per_block : row_length_;
+      left_in_row_ -= vectors[b];
+      if (left_in_row_ == 0) {
+        left_in_row_ = row_length_;
+        padded_ |= (padding_ > 0 ? 1U : 0U) << b;
+        ++rows_;
+      }
     }
     blocks = b;
     return b > 0;
   }
 
-  std::int64_t at = 0;  ///< The first element's place in the run.
+  /// After a block. An element's noise follows its place in the tensor, which padding has none in.
+  THALWEG_INLINE void skip_padding(int block, NoiseLanes& noise) const {
+    if ((padded_ >> block & 1) != 0) [[unlikely]] {
+      noise.go_back(padding_);
+    }
+  }
+
+  std::int64_t at = 0;     ///< The first element's place in the run.
+  std::int64_t first = 0;  ///< Likewise, with no padding counted.
   int blocks = 0;
   std::array<int, most> vectors{};  ///< In each block, and 0 past the last.
 
  private:
+  int padding_;
+  unsigned padded_ = 0;  ///< A bit for each block that ends in padding.
+  std::int64_t rows_ = 0;
   std::int64_t count_;  ///< This and the rest count vectors.
   std::int64_t row_length_;
   std::int64_t left_in_row_;
@@ -112,6 +137,7 @@ template <class Codec>
     for (int v = 0; v < vectors_per_block && v < vectors; ++v) {
       Lanes::store_bytes(codes + v * width, Codec::template encode<Lanes>(from[v], grid, noise.next()));
     }
+    group.skip_padding(b, noise);
     from += vectors;
     codes += vectors * width;
   }

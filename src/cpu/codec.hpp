@@ -85,6 +85,7 @@ struct Run {
   std::int64_t count;
   std::int64_t column;  ///< This and the next say where blocks end.
   std::int64_t row_length;
+  int padding;  ///< The elements at the end of each row that are not the tensor's.
   void* weight;
   void* grad;
   void* remainder;
@@ -110,6 +111,7 @@ class PlainWeights {
  public:
   using Value = T;
   static constexpr bool interleaved = Interleaved;
+  static constexpr bool lags = false;
 
   THALWEG_INLINE PlainWeights(const Run& run, const core::Constants& /*constants*/)
       : weights_(static_cast<T*>(run.weight)),
@@ -121,7 +123,7 @@ class PlainWeights {
     prefetch(weights_ahead_, at);
     return Plain<T, Interleaved>::load(weights_ + at);
   }
-  [[nodiscard]] THALWEG_INLINE Values<T> gradient(std::int64_t at) const {
+  [[nodiscard]] THALWEG_INLINE Values<T> gradient(std::int64_t at, bool /*wide*/) const {
     prefetch(grads_ahead_, at);
     return Plain<T, Interleaved>::load(grads_ + at);
   }
@@ -143,14 +145,15 @@ class SplitWeights {
  public:
   using Value = float;
   static constexpr bool interleaved = true;
+  /// Whether a pass stores each vector one turn late, so that encoding does not wait for a division.
+  static constexpr bool lags = vector_bytes == 32;
 
   THALWEG_INLINE SplitWeights(const Run& run, const core::Constants&)
       : weights_(static_cast<std::uint16_t*>(run.weight)),
         remainders_(static_cast<Remainder*>(run.remainder)),
         grads_(run.grad),
         weights_ahead_(static_cast<const std::uint16_t*>(run.weight_ahead)),
-        grads_ahead_(run.grad_ahead),
-        wide_grad_(run.wide_grad) {}
+        grads_ahead_(run.grad_ahead) {}
 
   [[nodiscard]] THALWEG_INLINE Values<float> load(std::int64_t at) const {
     prefetch(weights_ahead_, at);
@@ -166,8 +169,8 @@ class SplitWeights {
     }
   }
 
-  [[nodiscard]] THALWEG_INLINE Values<float> gradient(std::int64_t at) const {
-    if (wide_grad_) [[unlikely]] {
+  [[nodiscard]] THALWEG_INLINE Values<float> gradient(std::int64_t at, bool wide) const {
+    if (wide) [[unlikely]] {
       prefetch(static_cast<const float*>(grads_ahead_), at);
       return Plain<float, true>::load(static_cast<const float*>(grads_) + at);
     }
@@ -196,7 +199,6 @@ class SplitWeights {
   const void* grads_;
   const std::uint16_t* weights_ahead_;
   const void* grads_ahead_;
-  bool wide_grad_;
 };
 
 /// A state that the options leave unused, and the base of those that have no blocks.
@@ -271,7 +273,7 @@ class BlockedState {
 
   THALWEG_INLINE void close(const BlockGroup& group) {
     if constexpr (Writes) {
-      encode_group<Codec>(group, held_, noise_.from(group.at), codes_ + group.at, scales_);
+      encode_group<Codec>(group, held_, noise_.from(group.first), codes_ + group.at, scales_);
     }
     scales_ += group.blocks;
   }
@@ -300,8 +302,9 @@ using WeightsOf = std::conditional_t<
 
 /// Calls step(at, vector) over a run whose states include blocked ones.
 template <class Step, class... States>
-THALWEG_INLINE void for_each_in_blocks(const Run& run, const Step& step, States&... states) {
-  for (BlockGroup group(run.count, run.row_length, run.column); group.next();) {
+THALWEG_INLINE void for_each_in_blocks(const Run& run, const Step& step, NoiseLanes& noises,
+                                       States&... states) {
+  for (BlockGroup group(run.count, run.row_length, run.column, run.padding); group.next();) {
     std::int64_t at = group.at;
     for (int block = 0, vector = 0; block < group.blocks; ++block) {
       (states.open(block), ...);
@@ -309,6 +312,7 @@ THALWEG_INLINE void for_each_in_blocks(const Run& run, const Step& step, States&
       for (const int end = vector + group.vectors[block]; vector < end; ++vector, at += width) {
         step(at, vector);
       }
+      group.skip_padding(block, noises);
     }
     (states.close(group), ...);
   }

@@ -2,7 +2,7 @@
 
 // Decodes, encodes or adds to one tensor of 8-bit blocks. The job's weight is the plain tensor.
 
-#include "cpu/step.hpp"
+#include "cpu/runner.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
 
@@ -26,7 +26,17 @@ void convert_run(const Run& run, const core::Constants& constants) {
       blocks.store(at, vector, values, noises.next());
     }
   };
-  for_each_in_blocks(run, step, blocks);
+  for_each_in_blocks(run, step, noises, blocks);
+}
+
+template <class Weights>
+void encode_bf16(const Run& run, const core::Constants& constants) {
+  const Weights plain(run, constants);
+  NoiseLanes noises(constants.fine_noise, run.first);
+  for (std::int64_t at = 0; at < run.count; at += width) {
+    store(static_cast<std::uint16_t*>(run.state[0]) + at,
+          formats::round_stochastically<Lanes>(to_floats(plain.load(at)), noises.next()));
+  }
 }
 
 template <DType Dense>
@@ -34,6 +44,9 @@ Pass conversion_for(Format format, core::Conversion way) {
   constexpr auto decode = core::Conversion::decode;
   constexpr auto encode = core::Conversion::encode;
   using Weights = WeightsOf<Dense, false, true>;
+  if (format == Format::bfloat16) {
+    return &encode_bf16<Weights>;
+  }
   if (format == Format::positive8) {
     return way == decode ? &convert_run<Weights, formats::PositiveBlocks, decode>
                          : &convert_run<Weights, formats::PositiveBlocks, encode>;

@@ -77,6 +77,26 @@ struct Transposer {
   }
 };
 
+template <int N, int Half>
+constexpr int alternating(int i) {
+  return i % 2 * N + Half * N / 2 + i / 2;
+}
+
+/// A square of N vectors of N lanes, by the same shuffles.
+template <class V, std::size_t N>
+THALWEG_INLINE std::array<V, N> transposed(std::array<V, N> x) {
+#pragma GCC unroll 4
+  for (std::size_t done = 1; done < N; done *= 2) {
+    const std::array<V, N> old = x;
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < N / 2; ++i) {
+      x[2 * i] = shuffle<alternating<N, 0>>(old[i], old[i + N / 2]);
+      x[2 * i + 1] = shuffle<alternating<N, 1>>(old[i], old[i + N / 2]);
+    }
+  }
+  return x;
+}
+
 using MoveChannels = void (*)(char* tensor, std::int64_t stride, std::int64_t vectors, char* buffer);
 
 /// Null unless the filters are 1 × 3, 2 × 2, 3 × 3, 5 × 5 or 3 × 3 × 3, and the elements have 16 or 32 bits.

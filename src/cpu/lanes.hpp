@@ -135,6 +135,15 @@ struct Lanes {
 #endif
   }
 
+  static constexpr bool tests_all = vector_bytes == 32;
+#if THALWEG_VECTOR_BYTES == 32
+  /// Whether every lane is in [low, end).
+  THALWEG_INLINE static bool all_in(Shorts x, int low, int end) {
+    const Shorts moved = Shorts(Halves(x) + halves(0x8000 - low));  // `low` becomes the least there is.
+    return _mm256_movemask_epi8(Raw(moved > shorts(0x8000 + end - low - 1))) == 0;
+  }
+#endif
+
   THALWEG_INLINE static Halves highs(AllWords words) { return narrowed<1>(words); }
 
   /// The least lane of each of eight vectors. Each round halves the vectors, and keeps their lanes apart.

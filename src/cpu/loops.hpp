@@ -11,6 +11,9 @@ struct Range {
   std::int64_t end;
 };
 
+/// The rows of a transposed matrix that are stepped together: a cache line of 16-bit elements.
+inline constexpr std::int64_t transposed_band = 32;
+
 /// A job that has sums to take.
 struct Reduced {
   const core::Job& job;

@@ -22,11 +22,28 @@ THALWEG_INLINE void add_samples(const Run& run, int count, std::int64_t at, cons
   }
 }
 
-template <class R, class Weights, Format First, Format Second, Format Third>
+/// AVX2 has too few registers to keep a test for each option beside the conversions of 16-bit weights. So
+/// there, rules that list their flags get a second loop, for the usual values.
+template <class R, class Weights>
+inline constexpr bool has_usual_loop = Weights::lags&& requires(typename R::template Update<float> update) {
+  update.flags([](bool, bool) {});
+};
+
+template <class R, class Weights, Format First, Format Second, Format Third, bool Usual = false>
 void pass(const Run& run, const core::Constants& constants) {
   using T = typename Weights::Value;
-  const core::Stage<R, T> stage = core::stage_of<R, T>(constants);
-  const int samples = run.sample_count;
+  core::Stage<R, T> stage = core::stage_of<R, T>(constants);
+  if constexpr (Usual) {
+    stage.flags([](bool& flag, bool value) THALWEG_INLINE_LAMBDA { flag = value; });
+  } else if constexpr (has_usual_loop<R, Weights>) {
+    bool usual = run.sample_count == 0 && !run.wide_grad;
+    stage.flags([&](bool flag, bool value) THALWEG_INLINE_LAMBDA { usual &= flag == value; });
+    if (usual) {
+      return pass<R, Weights, First, Second, Third, true>(run, constants);
+    }
+  }
+  const int samples = Usual ? 0 : run.sample_count;
+  const bool wide_grad = !Usual && run.wide_grad;
   Weights weights(run, constants);
   std::array<Held, max_states> held;
   StateCodec<First, T, Weights::interleaved> first(run, constants, 0, held[0]);
@@ -34,13 +51,15 @@ void pass(const Run& run, const core::Constants& constants) {
   StateCodec<Third, T, Weights::interleaved> third(run, constants, 2, held[2]);
 
   NoiseLanes noises(constants.fine_noise, run.first);
+  Values<T> last{};
+  Halves last_noise{};
 
   const auto step = [&](std::int64_t at, int vector) THALWEG_INLINE_LAMBDA {
     Values<T> w = weights.load(at);
     Values<T> a = first.load(at);
     Values<T> b = second.load(at);
     Values<T> c = third.load(at);
-    const Values<T> g = weights.gradient(at);
+    const Values<T> g = weights.gradient(at, wide_grad);
 #pragma GCC unroll 4
     for (std::size_t i = 0; i < g.size(); ++i) {
       stage(w[i], g[i], a[i], b[i], c[i]);
@@ -51,18 +70,29 @@ void pass(const Run& run, const core::Constants& constants) {
       second.store(at, vector, b, noise);
     }
     third.store(at, vector, c, noise);
-    weights.store(at, w, noise);
+    if constexpr (Weights::lags) {
+      if (at > 0) [[likely]] {
+        weights.store(at - width, last, last_noise);
+      }
+      last = w;
+      last_noise = noise;
+    } else {
+      weights.store(at, w, noise);
+    }
     if (samples > 0) [[unlikely]] {
       add_samples<T, Weights::interleaved>(run, samples, at, w);
     }
   };
 
   if constexpr (traits_of(First).blocked || traits_of(Second).blocked || traits_of(Third).blocked) {
-    for_each_in_blocks(run, step, first, second, third);
+    for_each_in_blocks(run, step, noises, first, second, third);
   } else {
     for (std::int64_t at = 0, count = run.count; at < count; at += width) {
       step(at, 0);
     }
+  }
+  if constexpr (Weights::lags) {
+    weights.store(run.count - width, last, last_noise);
   }
 }
 

@@ -134,6 +134,56 @@ void sum_lines(const Reduced& subject, Range bands) {
   }
 }
 
+/// `sum_lines` for square filters, with the same order of sums. The loop over them vectorises.
+template <class T, int Side>
+void sum_filters(const Reduced& subject, Range filters) {
+  constexpr int taps = Side * Side;
+  const core::Reduction& reduction = subject.reduction;
+  const auto unscale = core::Unscale<T>::by(subject.grad_factor);
+  Buffer<T> buffer;
+  for (std::int64_t first = filters.begin; first < filters.end; first += tile_size / taps) {
+    const auto count =
+        static_cast<int>(formats::smaller<std::int64_t>(tile_size / taps, filters.end - first));
+    const T* grads =
+        read_gradient(subject.job, {subject.geometry, first * taps, count * taps}, buffer.data());
+    T* const rows = static_cast<T*>(reduction.row_sums) + reduction.first_row(first);
+    T* const columns = static_cast<T*>(reduction.column_sums) + reduction.first_column(first);
+    THALWEG_INDEPENDENT_ITERATIONS
+    for (int f = 0; f < count; ++f) {
+#pragma GCC unroll 3
+      for (int i = 0; i < Side; ++i) {
+        double row = 0;
+        T column = 0;
+#pragma GCC unroll 3
+        for (int j = 0; j < Side; ++j) {
+          const T along = unscale(grads[f * taps + i * Side + j]);
+          const T down = unscale(grads[f * taps + j * Side + i]);
+          row += along * along;
+          column += down * down;
+        }
+        rows[f * Side + i] = static_cast<T>(row);
+        columns[f * Side + i] = column;
+      }
+    }
+  }
+}
+
+/// With a `Side`, the matrices are known to be square filters, and the loop over them vectorises.
+template <class T, int Side = 0>
+void factor_matrices(const Reduced& subject, Range matrices) {
+  core::Reduction reduction = subject.reduction;
+  if constexpr (Side > 0) {
+    reduction.rows.whole = reduction.columns.whole = Side;
+    reduction.is_vector = false;
+  }
+  const Adafactor::Blend blend = subject.adafactor->blend(*subject.job.step + 1);
+  const double least = subject.adafactor->least<T>();
+  THALWEG_INDEPENDENT_ITERATIONS
+  for (std::int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
+    core::factor_matrix<T>(reduction, matrix, blend, least, core::Alone{});
+  }
+}
+
 template <class T>
 std::array<double, 2> sum_updates(const Reduced& subject, Range elements) {
   const core::Job& job = subject.job;
@@ -194,17 +244,21 @@ std::array<double, 2> sum_distances(const Reduced& subject, Range samples) {
 
 template <class T>
 THALWEG_INLINE void reduce_as(core::Phase phase, const Reduced& subject, Range items, double* pair) {
+  const core::Reduction& shape = subject.reduction;
+  const bool are_whole_squares = !shape.is_vector && shape.rows.whole == shape.columns.whole &&
+                                 shape.rows.count == shape.rows.whole &&
+                                 shape.columns.count == shape.columns.whole;
+  const std::int64_t side = are_whole_squares ? shape.rows.whole : 0;
   if (phase == core::Phase::lines) {
-    sum_lines<T>(subject, items);
+    (side == 1 ? sum_filters<T, 1> : side == 3 ? sum_filters<T, 3> : sum_lines<T>)(subject, items);
   } else if (phase == core::Phase::gather) {
     for (std::int64_t line = items.begin; line < items.end; ++line) {
       core::gather_line<T>(subject.reduction, line);
     }
   } else if (phase == core::Phase::factors) {
-    const Adafactor::Blend blend = subject.adafactor->blend(*subject.job.step + 1);
-    for (std::int64_t matrix = items.begin; matrix < items.end; ++matrix) {
-      core::factor_matrix<T>(subject.reduction, matrix, blend, subject.adafactor->least<T>(), core::Alone{});
-    }
+    (side == 1   ? factor_matrices<T, 1>
+     : side == 3 ? factor_matrices<T, 3>
+                 : factor_matrices<T>)(subject, items);
   } else {
     const auto sums =
         phase == core::Phase::updates ? sum_updates<T>(subject, items) : sum_distances<T>(subject, items);

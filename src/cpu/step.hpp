@@ -1,205 +1,151 @@
 #pragma once
 
-// Cuts a chunk of a job into runs for its pass. Flat tensors are worked on where they lie. The pass sees a
-// copy of anything else: a strided tensor, a gradient of another dtype or in blocks, or the last elements of
-// a row, which are padded with zeros to a whole vector.
+// Steps a chunk of a job. A transposed matrix goes a patch at a time: some columns of a band of rows are
+// copied into the order of the blocks, so that each line of the cache is fetched once.
 
-#include "cpu/gradient.hpp"
-#include "kernels/stage.hpp"
+#include "cpu/runner.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
 
-class Runner {
+THALWEG_INLINE Pass pass_of(const core::Job& job) {
+  const DType weight = job.weight.dtype;
+  return weight == DType::float32    ? pass_for<DType::float32>(job)
+         : weight == DType::float64  ? pass_for<DType::float64>(job)
+         : weight == DType::bfloat16 ? pass_for<DType::bfloat16>(job)
+                                     : pass_for<DType::float16>(job);
+}
+
+/// Shows a runner the job's transposed operands as flat ones, whose present patch lies in a buffer.
+class Patches {
  public:
-  /// If it `decodes`, the weight is written and the state is not.
-  THALWEG_INLINE Runner(const core::Job& job, const std::int64_t* geometry, bool decodes = false)
-      : job_(job), geometry_(geometry), blocked_(job.grad_scales != nullptr) {
-    run_.weight = run_.grad = run_.remainder = nullptr;
-    run_.state = {};
-    run_.sample_count = 0;
-    run_.wide_grad = job.weight.dtype != (blocked_ ? DType::bfloat16 : job.grad.dtype);
-    const bool stepped = job.rule != core::Job::no_rule;
-    add(job.weight, run_.weight, stepped || decodes);
-    add(job.grad, run_.grad, false, run_.wide_grad ? working_dtype(job.weight.dtype) : job.weight.dtype);
-    add(job.remainder, run_.remainder, stepped);
-    for (std::size_t s = 0; s < max_states; ++s) {
-      add(job.state[s], run_.state[s], !decodes && (!job.factored || s >= 2));
-      blocked_ = blocked_ || job.scales[s] != nullptr;
+  THALWEG_INLINE Patches(const core::Job& job, const core::Tables& tables)
+      : job_(job), geometry_(tables.geometry) {
+    add(job_.weight, job.rule != core::Job::no_rule);
+    add(job_.grad, false);
+    add(job_.remainder, true);
+    for (Operand& state : job_.state) {
+      add(state, true);
     }
+    core::for_each_sample(job, tables, [&](const Operand& accumulator, double share) THALWEG_INLINE_LAMBDA {
+      samples_[sample_count_] = {accumulator, share};
+      add(samples_[sample_count_++].accumulator, true);
+    });
   }
 
-  THALWEG_INLINE void add_sample(const Operand& accumulator, double share) {
-    Run::Sample& sample = run_.samples[run_.sample_count++];
-    sample.share = share;
-    add(accumulator, sample.average, true);
-  }
-
-  [[nodiscard]] THALWEG_INLINE bool has_samples() const { return run_.sample_count > 0; }
-
-  THALWEG_INLINE void run(Pass pass, const core::Constants& constants, Range range) {
-    const Blocks& blocks = job_.blocks;
-    const std::int64_t longest = copied_bytes_ == 0 ? size_of(job_) : longest_copy();
-    for (std::int64_t block = range.begin; block < range.end;) {
-      const auto [first, column] = core::place_of(blocks, block);
-      // Whole rows go together only if each ends with a vector.
-      const bool many_rows = blocks.rows > 1 && blocks.row_length % width == 0 && column == 0;
-      const std::int64_t rows =
-          many_rows ? formats::smaller((range.end - block) / blocks.per_row, longest / blocks.row_length) : 0;
-      std::int64_t count = rows * blocks.row_length;
-      if (rows == 0) {
-        count = formats::smaller(formats::smaller(blocks.row_length - column, longest),
-                                 (range.end - block) * block_size);
+  /// Takes whole rows.
+  void run(const core::Constants& constants, Range rows) {
+    Runner runner(job_, geometry_);
+    for (int s = 0; s < sample_count_; ++s) {
+      runner.add_sample(samples_[s].accumulator, samples_[s].share);
+    }
+    const Pass pass = pass_of(job_);
+    const std::int64_t length = job_.blocks.row_length;
+    const std::int64_t band = formats::smaller(transposed_band, buffer_bytes / (bytes_ * (block_size + gap)));
+    const std::int64_t widest = (buffer_bytes / (bytes_ * band) - gap) / block_size * block_size;
+    for (std::int64_t row = rows.begin; row < rows.end; row += band) {
+      for (std::int64_t column = 0; column < length; column += widest) {
+        const Patch patch{row, formats::smaller(band, rows.end - row), column,
+                          formats::smaller(widest, length - column), widest + gap};
+        move<Direction::in>(patch);
+        for (std::int64_t r = 0; r < patch.rows; ++r) {
+          show(patch, r);
+          const std::int64_t block = (row + r) * job_.blocks.per_row + column / block_size;
+          runner.run(pass, constants, {block, block + core::divide_up(patch.columns, block_size)});
+        }
+        move<Direction::out>(patch);
       }
-      const std::int64_t whole = count % width == 0 ? count
-                                 : blocked_         ? count / block_size * block_size
-                                                    : count / width * width;
-      if (whole > 0) {
-        take(pass, constants, {first, column, block}, whole);
-      }
-      if (whole < count) {
-        take(pass, constants, {first + whole, column + whole, block + whole / block_size}, count - whole);
-      }
-      block += rows > 0 ? rows * blocks.per_row : core::divide_up(count, block_size);
     }
   }
 
  private:
   struct Stream {
-    const Operand* operand;
-    void** in_run;
-    DType dtype;  ///< As the pass reads it.
+    Operand* shown;
+    char* data;
+    std::int64_t stride;  ///< From one column to the next.
     bool written;
-    bool copied;
   };
-  struct Start {
-    std::int64_t element, column, block;
+  struct Sample {
+    Operand accumulator;
+    double share;
+  };
+  struct Patch {
+    std::int64_t row, rows, column, columns;
+    std::int64_t pitch;  ///< From one row to the next, in the buffer.
   };
 
-  static constexpr std::size_t max_streams = 3 + max_states + max_averages;
-  static constexpr std::int64_t scratch_bytes = 48 << 10;
-  static_assert(scratch_bytes >= max_streams * block_size * sizeof(double));
+  static constexpr std::int64_t buffer_bytes = 72 << 10;
+  static constexpr std::int64_t gap = 16;  ///< Rows a power of two apart would share a few sets of the cache.
 
-  THALWEG_INLINE void add(const Operand& operand, void*& in_run, bool written) {
-    add(operand, in_run, written, operand.dtype);
-  }
-  THALWEG_INLINE void add(const Operand& operand, void*& in_run, bool written, DType dtype) {
-    if (operand.data != nullptr) {
-      const bool copied = operand.geometry != Operand::flat || dtype != operand.dtype;
-      streams_[stream_count_++] = {&operand, &in_run, dtype, written, copied};
-      copied_bytes_ += copied ? size_of(dtype) : 0;
+  THALWEG_INLINE void add(Operand& operand, bool written) {
+    if (operand.data != nullptr && core::transposed_row(operand, geometry_) == job_.blocks.row_length) {
+      streams_[stream_count_++] = {&operand, static_cast<char*>(operand.data),
+                                   geometry_[operand.geometry + 2], written};
+      bytes_ += size_of(operand.dtype);
+      operand.geometry = Operand::flat;
     }
   }
 
-  /// Whole blocks, which for channels-last filters are whole channels too.
-  [[nodiscard]] THALWEG_INLINE std::int64_t longest_copy() const {
-    const std::int64_t fitting = block_size * core::filters_of(job_, geometry_).taps;
-    const std::int64_t most = scratch_bytes / copied_bytes_ / block_size * block_size;
-    const std::int64_t wanted = fitting == 0 ? 2048 : fitting * core::divide_up(2048, fitting);
-    return formats::smaller(wanted, most);
-  }
-
-  template <class T>
-  THALWEG_INLINE void convert(const Operand& operand, const Tile& tile, void* buffer) const {
-    for_each_tile(geometry_, {tile.first, tile.first + tile.count},
-                  [&](const Tile& part) THALWEG_INLINE_LAMBDA {
-                    read(operand, part, static_cast<T*>(buffer) + (part.first - tile.first));
-                  });
-  }
-
-  THALWEG_INLINE void decode_gradient(DType dtype, const Tile& tile, void* out) const {
-    if (dtype == DType::bfloat16) {
-      read_blocks(job_, tile.first, tile.count, static_cast<std::uint16_t*>(out));
-    } else if (dtype == DType::float32) {
-      read_blocks(job_, tile.first, tile.count, static_cast<float*>(out));
-    } else {
-      read_blocks(job_, tile.first, tile.count, static_cast<double*>(out));
-    }
-  }
-
-  /// If the elements do not fill whole vectors, they are at most a block.
-  THALWEG_INLINE void take(Pass pass, const core::Constants& constants, Start start, std::int64_t count) {
-    const std::int64_t padded = core::divide_up(count, width) * width;
-    const Tile tile{geometry_, start.element, static_cast<int>(count)};
-    const auto is_copied = [&](const Stream& stream) { return stream.copied || padded != count; };
-    char* free = scratch_.data();
+  template <Direction Way>
+  THALWEG_INLINE void move(const Patch& patch) {
+    char* own = buffer_.data();
     for (int s = 0; s < stream_count_; ++s) {
       const Stream& stream = streams_[s];
-      const std::int64_t bytes = size_of(stream.dtype);
-      if (!is_copied(stream)) {
-        *stream.in_run = static_cast<char*>(stream.operand->data) + start.element * bytes;
-        continue;
+      const std::int64_t bytes = size_of(stream.shown->dtype);
+      if (Way == Direction::in || stream.written) {
+        with_bits(stream.shown->dtype, [&]<class Bits>() THALWEG_INLINE_LAMBDA {
+          transpose_patch<Way, Bits>(stream.data + (patch.column * stream.stride + patch.row) * bytes,
+                                     stream.stride, own, patch.pitch, patch.rows, patch.columns);
+        });
       }
-      *stream.in_run = free;
-      if (padded != count) {
-        ::memset(free + (padded - width) * bytes, 0, width * sizeof(double));
-      }
-      if (stream.dtype == stream.operand->dtype) {
-        copy<Direction::in>(*stream.operand, tile, free);
-      } else if (job_.grad_scales != nullptr) {
-        decode_gradient(stream.dtype, tile, free);
-      } else {
-        stream.dtype == DType::float64 ? convert<double>(*stream.operand, tile, free)
-                                       : convert<float>(*stream.operand, tile, free);
-      }
-      free += padded * bytes;
+      own += patch.rows * patch.pitch * bytes;
     }
+  }
 
-    run_.first = start.element;
-    run_.count = padded;
-    run_.column = start.column;
-    run_.row_length = job_.blocks.row_length + padded - count;
-    if (padded == count && run_.row_length % width != 0) {
-      run_.row_length = start.column + count;
-    }
-    for (std::size_t s = 0; s < max_states; ++s) {
-      run_.scales[s] = job_.scales[s] != nullptr ? job_.scales[s] + start.block : nullptr;
-    }
-    run_.weight_ahead = ahead(job_.weight, run_.weight, start.element);
-    run_.grad_ahead = ahead(job_.grad, run_.grad, start.element);
-    pass(run_, constants);
-
+  THALWEG_INLINE void show(const Patch& patch, std::int64_t row) {
+    const std::int64_t first = (patch.row + row) * job_.blocks.row_length + patch.column;
+    auto own = reinterpret_cast<std::uintptr_t>(buffer_.data());
     for (int s = 0; s < stream_count_; ++s) {
-      if (const Stream& stream = streams_[s]; stream.written && is_copied(stream)) {
-        copy<Direction::out>(*stream.operand, tile, *stream.in_run);
-      }
+      const std::int64_t bytes = size_of(streams_[s].shown->dtype);
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): element 0 lies outside the buffer
+      streams_[s].shown->data = reinterpret_cast<void*>(own + (row * patch.pitch - first) * bytes);
+      own += patch.rows * patch.pitch * bytes;
     }
   }
 
-  /// While one channels-last filter is stepped, the next is fetched in the order of memory.
-  [[nodiscard]] THALWEG_INLINE const void* ahead(const Operand& operand, const void* in_run,
-                                                 std::int64_t element) const {
-    const core::Filters filters = core::filters_of(operand, geometry_);
-    if (filters.taps == 0) {
-      return in_run;
-    }
-    const std::int64_t offset = (element + filters.stride) * size_of(operand.dtype);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor's end
-    return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(operand.data) + offset);
-  }
-
-  const core::Job& job_;
+  core::Job job_;
   const std::int64_t* geometry_;
-  bool blocked_;
+  int sample_count_ = 0;
   int stream_count_ = 0;
-  std::int64_t copied_bytes_ = 0;  ///< For each element.
-  Run run_;
-  std::array<Stream, max_streams> streams_;
-  alignas(64) std::array<char, scratch_bytes + width * sizeof(double)> scratch_;
+  std::int64_t bytes_ = 0;  ///< For each element.
+  std::array<Sample, max_averages> samples_;
+  std::array<Stream, 3 + max_states + max_averages> streams_;
+  alignas(64) std::array<char, buffer_bytes> buffer_;
 };
 
-inline void step(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
-                 Range blocks) {
+[[gnu::noinline]] inline void step_in_place(const core::Job& job, const core::Constants& constants,
+                                            const core::Tables& tables, Range blocks) {
   Runner runner(job, tables.geometry);
   core::for_each_sample(job, tables, [&](const Operand& accumulator, double share) THALWEG_INLINE_LAMBDA {
     runner.add_sample(accumulator, share);
   });
   if (job.rule != core::Job::no_rule || runner.has_samples()) {
-    const DType weight = job.weight.dtype;
-    runner.run(weight == DType::float32    ? pass_for<DType::float32>(job)
-               : weight == DType::float64  ? pass_for<DType::float64>(job)
-               : weight == DType::bfloat16 ? pass_for<DType::bfloat16>(job)
-                                           : pass_for<DType::float16>(job),
-               constants, blocks);
+    runner.run(pass_of(job), constants, blocks);
+  }
+}
+
+[[gnu::noinline]] inline void step_in_patches(const core::Job& job, const core::Constants& constants,
+                                              const core::Tables& tables, Range rows) {
+  Patches(job, tables).run(constants, rows);
+}
+
+inline void step(const core::Job& job, const core::Constants& constants, const core::Tables& tables,
+                 Range blocks) {
+  const std::int64_t per_row = job.blocks.per_row;
+  if (job.rule != core::Job::no_rule && core::has_transposed_rows(job, tables.geometry) &&
+      blocks.begin % per_row == 0 && blocks.end % per_row == 0) {
+    step_in_patches(job, constants, tables, {blocks.begin / per_row, blocks.end / per_row});
+  } else {
+    step_in_place(job, constants, tables, blocks);
   }
 }
 

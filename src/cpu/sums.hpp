@@ -73,7 +73,13 @@ THALWEG_INLINE double sum_squares_as(const core::Job& job, const std::int64_t* g
   return sum.total(0);
 }
 
-inline double sum_squares(const core::Job& job, const std::int64_t* geometry, Range elements) {
+/// A transposed gradient with no gaps is summed in the order of memory.
+inline double sum_squares(const core::Job& given, const std::int64_t* geometry, Range elements) {
+  core::Job job = given;
+  if (const std::int64_t length = core::transposed_row(job.grad, geometry);
+      length > 0 && geometry[job.grad.geometry + 2] * length == size_of(job)) {
+    job.grad.geometry = Operand::flat;
+  }
   return job.grad.dtype == DType::float64 ? sum_squares_as<double>(job, geometry, elements)
                                           : sum_squares_as<float>(job, geometry, elements);
 }

@@ -81,6 +81,40 @@ THALWEG_INLINE void for_each_offset(const Operand& operand, const Tile& tile, co
   }
 }
 
+/// Reads a tile if it is of the row or column factors of 3 × 3 filters, and says whether it was.
+template <class Bits>
+THALWEG_INLINE bool spread_factors(const Operand& operand, const Tile& tile, char* buffer) {
+  const std::int64_t* geometry = tile.geometry + operand.geometry;
+  const bool are_rows = geometry[0] == 2 && geometry[1] == 3 && geometry[2] == 0 && geometry[4] == 1;
+  const bool are_columns = geometry[0] == 3 && geometry[1] == 3 && geometry[2] == 1 && geometry[3] == 3 &&
+                           geometry[4] == 0 && geometry[6] == 3;
+  if (!are_rows && !are_columns) {
+    return false;
+  }
+  const auto* factors = static_cast<const char*>(operand.data) + tile.first / 9 * 3 * sizeof(Bits);
+  const auto spread = [&](int i, int from) THALWEG_INLINE_LAMBDA {
+    store(buffer + i * sizeof(Bits), load<Bits>(factors + from * sizeof(Bits)));
+  };
+  using Four = Vector<Bits, 4 * sizeof(Bits)>;
+  int i = 0;
+  int tap = static_cast<int>(tile.first % 9);
+  for (; i < tile.count; tap = 0, factors += 3 * sizeof(Bits)) {
+    if (tap == 0 && i + 9 < tile.count) {  // The fourth lane is the next filter's, and is written over.
+      const auto three = load<Four>(factors);
+#pragma GCC unroll 3
+      for (int row = 0; row < 3; ++row, i += 3) {
+        store(buffer + i * sizeof(Bits),
+              are_rows ? Four{} + load<Bits>(factors + row * sizeof(Bits)) : three);
+      }
+      continue;
+    }
+    for (; tap < 9 && i < tile.count; ++tap, ++i) {
+      spread(i, are_rows ? tap / 3 : tap % 3);
+    }
+  }
+  return true;
+}
+
 /// Copies a tile's elements, which are as wide as `Bits`, to or from a buffer.
 template <Direction Way, class Bits>
 void copy_as(const Operand& operand, const Tile& whole, char* buffer) {
@@ -91,6 +125,11 @@ void copy_as(const Operand& operand, const Tile& whole, char* buffer) {
   constexpr std::int64_t bytes = sizeof(Bits);
   if (operand.geometry == Operand::flat) {
     return move(buffer, data + whole.first * bytes, whole.count * bytes);
+  }
+  if constexpr (Way == Direction::in && sizeof(Bits) == 4) {
+    if (spread_factors<Bits>(operand, whole, buffer)) {
+      return;
+    }
   }
   const core::Filters filters = core::filters_of(operand, whole.geometry);
   for (Tile tile = whole; tile.count > 0;) {
@@ -110,13 +149,87 @@ void copy_as(const Operand& operand, const Tile& whole, char* buffer) {
   }
 }
 
+/// Calls `visit.template operator()<Bits>()` with the unsigned type of this width.
+template <class Visit>
+THALWEG_INLINE void with_bits(DType dtype, const Visit& visit) {
+  const int bytes = size_of(dtype);
+  bytes == 1   ? visit.template operator()<std::uint8_t>()
+  : bytes == 2 ? visit.template operator()<std::uint16_t>()
+  : bytes == 4 ? visit.template operator()<std::uint32_t>()
+               : visit.template operator()<std::uint64_t>();
+}
+
 template <Direction Way>
 THALWEG_INLINE void copy(const Operand& operand, const Tile& tile, void* buffer) {
-  const int bytes = size_of(operand.dtype);
-  (bytes == 1   ? copy_as<Way, std::uint8_t>
-   : bytes == 2 ? copy_as<Way, std::uint16_t>
-   : bytes == 4 ? copy_as<Way, std::uint32_t>
-                : copy_as<Way, std::uint64_t>)(operand, tile, static_cast<char*>(buffer));
+  with_bits(operand.dtype, [&]<class Bits>() THALWEG_INLINE_LAMBDA {
+    copy_as<Way, Bits>(operand, tile, static_cast<char*>(buffer));
+  });
+}
+
+/// In whole vectors, so it may run on past the end.
+THALWEG_INLINE void clear_roughly(char* buffer, std::int64_t begin, std::int64_t end) {
+#pragma GCC unroll 1
+  for (; begin < end; begin += vector_bytes) {
+    asm("" : "+r"(begin));  // Otherwise GCC calls memset, for one vector.
+    store(buffer + begin, Lanes::Halves{});
+  }
+}
+
+/// Copies rows of so many bytes to or from a buffer, where zeros pad them to `pitch`. It moves whole vectors,
+/// so another row must be copied after these.
+template <Direction Way>
+[[gnu::noinline]] void copy_leading_rows(char* tensor, char* buffer, std::int64_t rows, std::int64_t bytes,
+                                         std::int64_t pitch) {
+  for (; rows > 0; --rows, tensor += bytes, buffer += pitch) {
+#pragma GCC unroll 1
+    for (std::int64_t at = 0; at < bytes; at += vector_bytes) {
+      if constexpr (Way == Direction::in) {
+        store(buffer + at, load<Lanes::Halves>(tensor + at));
+      } else {
+        store(tensor + at, load<Lanes::Halves>(buffer + at));
+      }
+    }
+    if constexpr (Way == Direction::in) {
+      clear_roughly(buffer, bytes, pitch);
+    }
+  }
+}
+
+/// Copies a patch between a tensor, whose columns are `stride` elements apart, and a buffer, whose rows are
+/// `pitch` apart.
+template <Direction Way, class Bits>
+void transpose_patch(char* tensor, std::int64_t stride, char* buffer, std::int64_t pitch, std::int64_t rows,
+                     std::int64_t columns) {
+  constexpr std::int64_t bytes = sizeof(Bits);
+  constexpr int n = 16 / bytes;
+  using V = Vector<Bits, 16>;
+  const auto in_tensor = [=](std::int64_t r, std::int64_t c) { return tensor + (c * stride + r) * bytes; };
+  const auto in_buffer = [=](std::int64_t r, std::int64_t c) { return buffer + (r * pitch + c) * bytes; };
+  for (std::int64_t c = 0; c < columns; c += n) {
+    for (std::int64_t next = c + 16; next < formats::smaller(c + 16 + n, columns); ++next) {
+      __builtin_prefetch(in_tensor(0, next));
+      __builtin_prefetch(in_tensor(rows - 1, next));
+    }
+    std::int64_t r = 0;
+    for (; r + n <= rows && c + n <= columns; r += n) {
+      std::array<V, n> square;
+#pragma GCC unroll 16
+      for (int i = 0; i < n; ++i) {
+        square[i] = load<V>(Way == Direction::in ? in_tensor(r, c + i) : in_buffer(r + i, c));
+      }
+      square = transposed(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < n; ++i) {
+        store(Way == Direction::in ? in_buffer(r + i, c) : in_tensor(r, c + i), square[i]);
+      }
+    }
+    for (; r < rows; ++r) {
+      for (std::int64_t k = c; k < formats::smaller(c + n, columns); ++k) {
+        Way == Direction::in ? store(in_buffer(r, k), load<Bits>(in_tensor(r, k)))
+                             : store(in_tensor(r, k), load<Bits>(in_buffer(r, k)));
+      }
+    }
+  }
 }
 
 /// Where a tile's stored elements go: in place, or in `buffer` if they are strided.

@@ -10,7 +10,8 @@ bool is_remainder(Format format) { return format == Format::remainder16 || forma
 
 core::Job conversion(const Encoded& state, const TensorView& plain, bool encodes) {
   using core::Access;
-  if (!traits_of(state.format).blocked || !is_floating(plain.dtype)) {
+  const bool blocked = traits_of(state.format).blocked;
+  if (!(blocked || (state.format == Format::bfloat16 && encodes)) || !is_floating(plain.dtype)) {
     refuse("cannot convert between ", traits_of(state.format).name, " and ", plain.dtype);
   }
   const Access to_state = encodes ? Access::write : Access::read;
@@ -23,10 +24,12 @@ core::Job conversion(const Encoded& state, const TensorView& plain, bool encodes
                 core::Operand::flat, plain.dtype};
   job.state[0] = {core::packed(state.values, "8-bit state", dtype, plain.size, plain.device, to_state),
                   core::Operand::flat, dtype};
-  job.scales[0] = static_cast<float*>(core::packed(state.scales, "scales of 8-bit state", DType::float32,
-                                                   block_count(job), plain.device, to_state));
-  if (job.blocks.row_length % block_size == 0) {
-    job.blocks = {1, plain.size, block_count(job)};
+  if (blocked) {
+    job.scales[0] = static_cast<float*>(core::packed(state.scales, "scales of 8-bit state", DType::float32,
+                                                     block_count(job), plain.device, to_state));
+  }
+  if (!blocked || job.blocks.row_length % block_size == 0) {
+    job.blocks = {1, plain.size, core::divide_up(plain.size, block_size)};
   }
   return job;
 }
@@ -64,16 +67,36 @@ void Engine::accumulate(const TensorView& gradient, const Encoded& sum, const Ro
           execution);
 }
 
-/// It is an average of one sample.
 void Engine::read_master(const TensorView& weight, const TensorView& remainder, const TensorView& out,
                          const Execution& execution) {
+  read_masters({&weight, 1}, {&remainder, 1}, {&out, 1}, execution);
+}
+
+/// Each is an average of one sample.
+void Engine::read_masters(std::span<const TensorView> weights, std::span<const TensorView> remainders,
+                          std::span<const TensorView> outs, const Execution& execution) {
+  if (weights.empty() || remainders.size() != weights.size() || outs.size() != weights.size()) {
+    refuse("there must be a remainder and an output for each of one or more weights");
+  }
+  std::vector<Parameter> parameters;
+  parameters.reserve(weights.size());
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i].device != weights[0].device) {
+      refuse("the weights are on ", weights[0].device, " and ", weights[i].device);
+    }
+    parameters.push_back({.weight = weights[i],
+                          .grad = {},
+                          .slots = remainders.subspan(i, 1),
+                          .averages = outs.subspan(i, 1)});
+  }
   Impl& impl = *impl_;
-  const Parameter alone{.weight = weight, .grad = {}, .slots = {&remainder, 1}, .averages = {&out, 1}};
-  impl.piece.update({}, {}, {&alone, 1});
-  Impl::DeviceContext& context = impl.context_of(weight.device);
+  impl.piece.update({}, {}, parameters);
+  Impl::DeviceContext& context = impl.context_of(weights[0].device);
   impl.batches_hold_all = false;
   context.batch.clear();
-  context.batch.add(impl.piece.tasks()[0]);
+  for (const auto& task : impl.piece.tasks()) {
+    context.batch.add(task);
+  }
   context.batch.end_wave();
 
   core::DecisionInputs inputs;

@@ -55,6 +55,7 @@ struct OneLane {
   using Ints = std::int32_t;
   using Floats = float;
   static constexpr bool converts_fp16 = false;  ///< If so, it has `from_fp16`.
+  static constexpr bool tests_all = false;      ///< If so, it has `all_in`.
 
   /// Each element's word from its two halves, and each half from the words.
   THALWEG_INLINE static std::array<Words, parts> words(Halves low, Halves high) {

@@ -59,6 +59,16 @@ struct Fp16 {
     const Floats magnitude = L::lesser(large * 0x1p-111F - float{smallest_normal}, large * 0x1p-112F);
     return same_bits<Floats>((extended & sign_bit) | same_bits<Words>(magnitude));
   }
+
+  /// `value`, for the halves of normal numbers, in which only the exponent's bias and width differ.
+  template <class L>
+  THALWEG_INLINE static AllFloats<L> normal_values(typename L::Halves low, typename L::Halves high) {
+    const auto value = [](typename L::Words extended) THALWEG_INLINE_LAMBDA {
+      return typename L::Floats((typename L::Words(typename L::Ints(extended) >> 3) & 0x8fffffffU) +
+                                0x38000000U);
+    };
+    return each_part(value, L::words(low, high));
+  }
 };
 
 template <class Half, class L>
@@ -115,6 +125,18 @@ THALWEG_INLINE typename L::Halves round_stochastically(AllFloats<L> values, type
   return noisy_highs<L>(extended_of<Half, L>(values), noise);
 }
 
+/// The low and high halves of `Fp16::extend`. A vector of normal numbers needs only shifts.
+template <class L>
+THALWEG_INLINE std::array<typename L::Halves, 2> extended_fp16_halves(AllFloats<L> values) {
+  if constexpr (L::tests_all) {
+    const auto [low, high] = L::lows_and_highs(words_of<L>(values));
+    if (L::all_in(typename L::Shorts(high & 0x7fff), 0x3880, 0x4780)) [[likely]] {
+      return {low << 3, (high & 0x8000) | (high - 0x3800) << 3 | low >> 13};
+    }
+  }
+  return L::lows_and_highs(extended_of<Fp16, L>(values));
+}
+
 /// A 16-bit weight and its remainder. An 8-bit remainder is the high byte of its lane.
 template <class L>
 struct Split {
@@ -130,6 +152,11 @@ THALWEG_INLINE AllFloats<L> join(Split<L> halves) {
   using Shorts = typename L::Shorts;
   const auto magnitude = Shorts(halves.weight & 0x7fff);
   auto low = Shorts(halves.remainder);
+  if constexpr (std::is_same_v<Half, Fp16> && L::tests_all) {
+    if (L::all_in(magnitude, 0x401, 0x7c00)) [[likely]] {
+      return Fp16::normal_values<L>(Halves(low), Halves(halves.weight + Halves(low >> 15)));
+    }
+  }
   if constexpr (std::is_same_v<Half, Bf16>) {
     // Beside zero it could only make a subnormal float32. One comparison then serves, as infinity wraps
     // round.
@@ -149,7 +176,7 @@ THALWEG_INLINE Split<L> split(AllFloats<L> values, typename L::Halves noise) {
   using Halves = typename L::Halves;
   using Shorts = typename L::Shorts;
   constexpr bool is_bf16 = std::is_same_v<Half, Bf16>;
-  const auto both = L::lows_and_highs(is_bf16 ? words_of<L>(values) : extended_of<Half, L>(values));
+  const auto both = is_bf16 ? L::lows_and_highs(words_of<L>(values)) : extended_fp16_halves<L>(values);
   const Halves low = both[0];
   Halves high = both[1];
   if constexpr (is_bf16) {

@@ -59,6 +59,15 @@ THALWEG_INLINE Filters filters_of(const Operand& operand, const std::int64_t* ta
                                    : Filters{};
 }
 
+/// If an operand is a matrix that is stored by columns and visited by rows, the length of a row. Otherwise 0.
+THALWEG_INLINE std::int64_t transposed_row(const Operand& operand, const std::int64_t* table) {
+  if (operand.geometry == Operand::flat) {
+    return 0;
+  }
+  const std::int64_t* geometry = table + operand.geometry;
+  return geometry[0] == 2 && geometry[2] > 1 && geometry[4] == 1 && geometry[1] > 32 ? geometry[1] : 0;
+}
+
 struct Accumulator {
   Operand operand;
   std::int32_t average = 0;
@@ -109,6 +118,12 @@ THALWEG_INLINE Filters filters_of(const Job& job, const std::int64_t* table) {
   return filters_of(job.weight.geometry != Operand::flat ? job.weight : job.grad, table);
 }
 
+/// Whether the weight or the gradient is transposed, and the job's rows are its.
+THALWEG_INLINE bool has_transposed_rows(const Job& job, const std::int64_t* table) {
+  return job.blocks.rows > 1 && (transposed_row(job.weight, table) == job.blocks.row_length ||
+                                 transposed_row(job.grad, table) == job.blocks.row_length);
+}
+
 /// The elements of one block.
 struct BlockPlace {
   std::int64_t first;
@@ -123,7 +138,7 @@ THALWEG_INLINE BlockPlace place_of(const Blocks& blocks, std::int64_t block) {
 
 /// What the prologue works out for a job: the bytes of a `Stage`, and any noise for its rounding.
 struct Constants {
-  alignas(8) std::array<unsigned char, 120> stage;
+  alignas(8) std::array<unsigned char, 128> stage;
   formats::Noise fine_noise;
   std::array<formats::Noise, max_states> code_noise;
 };

@@ -157,7 +157,7 @@ THALWEG_INLINE void factor_matrix(const Reduction& reduction, std::int64_t matri
     state[i] = blended(state[i], sums[i], per_column);
     total += state[i];
   }
-  const T root_of_mean = T(::sqrt(formats::larger(team.sum(total) * per_row, least)));
+  const T root_of_mean = rules::root(T(formats::larger(team.sum(total) * per_row, least)));
   for (std::int64_t i = team.rank; i < rows; i += team.size) {
     sums[i] = root_of_mean / rules::root(state[i]);
   }

@@ -23,6 +23,7 @@ struct Stage {
   T grad_factor, coupled_decay, decoupled_keep;
   bool shrinks;  ///< The factor is in two parts, since one that clips 10³⁸ would be subnormal in float32.
   bool couples;  ///< An infinite weight times a decay of 0 would be NaN.
+  bool cautious;
   typename R::template Update<T> update;
 
   /// Calls visit(flag, its usual value) for each flag. A loop can be compiled for those values.
@@ -30,6 +31,7 @@ struct Stage {
   THALWEG_INLINE void flags(const Visit& visit) {
     visit(shrinks, false);
     visit(couples, false);
+    visit(cautious, false);
     if constexpr (requires(decltype(update) rule) { rule.flags(visit); }) {
       update.flags(visit);
     }
@@ -44,13 +46,20 @@ struct Stage {
     if (couples) [[unlikely]] {
       g += coupled_decay * weight;
     }
+    const V old = weight;
     weight *= decoupled_keep;
+    if (rules::MayBeCautious<R> && cautious) [[unlikely]] {
+      weight = V{};  // The rule then leaves its change alone, however small that is.
+    }
     if constexpr (state_count<R> == 1) {
       update(weight, g, first);
     } else if constexpr (state_count<R> == 2) {
       update(weight, g, first, second);
     } else {
       update(weight, g, first, second, third);
+    }
+    if (rules::MayBeCautious<R> && cautious) [[unlikely]] {
+      weight += (old < 0 ? -weight : weight) <= 0 ? old * decoupled_keep : old;
     }
   }
 };
@@ -83,10 +92,7 @@ THALWEG_INLINE void for_each_sample(const Job& job, const Tables& tables, const 
 template <class R, class T>
 THALWEG_INLINE void write_stage(const R& rule, rules::Counters& counters, double grad_factor,
                                 Constants& out) {
-  bool decoupled = false;
-  if constexpr (requires { rule.decoupled_weight_decay; }) {
-    decoupled = rule.decoupled_weight_decay;
-  }
+  const bool decoupled = rules::is_decoupled(rule);
   double rate = rule.lr;
   if constexpr (requires { rule.rate_of_decay(counters); }) {
     rate = rule.rate_of_decay(counters);
@@ -99,6 +105,7 @@ THALWEG_INLINE void write_stage(const R& rule, rules::Counters& counters, double
                           T(decoupled ? 1 - rate * rule.weight_decay : 1),
                           shrinks,
                           coupled_decay != 0,
+                          rules::is_cautious(rule),
                           rule.template at<T>(counters)};
   static_assert(sizeof stage <= sizeof out.stage);
   ::memcpy(&out.stage, &stage, sizeof stage);

@@ -21,9 +21,11 @@ struct CheckRanges {
                  : message("in [", range.low, ", ", range.high, range.includes_high ? "]" : ")"));
     }
   }
-  void operator()(const char* name, const std::array<double, 2>& pair, rules::Range range) const {
-    (*this)(name, pair[0], range, "[0]");
-    (*this)(name, pair[1], range, "[1]");
+  template <std::size_t N>
+  void operator()(const char* name, const std::array<double, N>& values, rules::Range range) const {
+    for (std::size_t i = 0; i < N; ++i) {
+      (*this)(name, values[i], range, std::array{"[0]", "[1]", "[2]"}[i]);
+    }
   }
   void operator()(const char* name, const std::optional<double>& value, rules::Range range) const {
     if (value) {
@@ -54,14 +56,29 @@ void validate(const Rule& rule) {
 
 void validate_running(const Rule& rule) {
   std::visit(
-      [](auto options) {
+      []<class R>(R options) {
         const CheckRanges check{options.name};
         options.options(check);
+        if (rules::is_cautious(options) && !rules::is_decoupled(options)) {
+          refuse(options.name, ": cautious_weight_decay needs ",
+                 std::is_same_v<R, Sgd> ? "a momentum of 0" : "decoupled weight decay");
+        }
         if constexpr (requires { options.conflict(); }) {
           if (const char* conflict = options.conflict()) {
             refuse(options.name, ": ", conflict);
           }
         }
+      },
+      rule);
+}
+
+bool* cautious_weight_decay_of(Rule& rule) {
+  return std::visit(
+      []<class R>(R& options) -> bool* {
+        if constexpr (rules::MayBeCautious<R>) {
+          return &options.cautious_weight_decay;
+        }
+        return nullptr;
       },
       rule);
 }

@@ -15,6 +15,16 @@ void follow_rows(Job& job, const TensorView& weight) {
   }
 }
 
+/// The CPU steps a transposed matrix in bands of rows, unless that would move any 8-bit block.
+void follow_transposed_rows(Job& job, const std::int64_t* geometry) {
+  const std::int64_t length =
+      std::max(transposed_row(job.weight, geometry), transposed_row(job.grad, geometry));
+  const bool blocked = job.grad_scales != nullptr || job.scales != decltype(job.scales){};
+  if (length > 0 && (!blocked || (job.blocks.rows == 1 && length % block_size == 0))) {
+    job.blocks = {size_of(job) / length, length, divide_up(length, block_size)};
+  }
+}
+
 void add_slot(Job& job, const Slot& slot, const TensorView& view, const TensorView& weight,
               ElementOrder& order) {
   const std::string key = slot.key();
@@ -175,6 +185,9 @@ void Task::plan(const Parameter& parameter, const Group* group) {
   job.blocks = {1, weight.size, divide_up(weight.size, block_size)};
   if (group != nullptr) {
     add_rule(job, reduction, parameter, *group, slots, order);
+    if (!device.is_cuda()) {
+      follow_transposed_rows(job, geometry.data());
+    }
   } else if (is_16_bit_float(weight.dtype) && !parameter.slots.empty() && parameter.slots[0].present()) {
     add_remainder(job, parameter.slots[0], order);
   }

@@ -21,9 +21,11 @@ struct AsNumbers {
   const Visit& visit;
 
   void operator()(const char* name, double& value, rules::Range /*range*/) const { visit(name, value); }
-  void operator()(const char* name, std::array<double, 2>& pair, rules::Range /*range*/) const {
-    visit(message(name, "[0]"), pair[0]);
-    visit(message(name, "[1]"), pair[1]);
+  template <std::size_t N>
+  void operator()(const char* name, std::array<double, N>& values, rules::Range /*range*/) const {
+    for (std::size_t i = 0; i < N; ++i) {
+      visit(message(name, "[", i, "]"), values[i]);
+    }
   }
   void operator()(const char* name, std::optional<double>& value, rules::Range /*range*/) const {
     double number = value.value_or(std::numeric_limits<double>::quiet_NaN());
@@ -48,9 +50,12 @@ struct AsNumbers {
 };
 
 template <class Visit>
-void for_each_option(Rule& rule, const Visit& visit) {
+void for_each_option(Rule& rule, int version, const Visit& visit) {
   const AsNumbers<Visit> numbers{visit};
   std::visit([&](auto& options) { options.options(numbers); }, rule);
+  if (bool* const cautious = cautious_weight_decay_of(rule); cautious != nullptr && version >= 3) {
+    numbers("cautious_weight_decay", *cautious);
+  }
 }
 
 double number_in(const std::vector<char>& bytes) {
@@ -83,7 +88,7 @@ struct Optimizer::Impl::Listing {
     add_number("steps", static_cast<double>(impl.steps), 1);
     for (std::size_t g = 0; g < impl.groups.size(); ++g) {
       Rule& rule = impl.groups[g].rule;
-      for_each_option(rule, [&](const std::string& option, double value) {
+      for_each_option(rule, version, [&](const std::string& option, double value) {
         add_number(message("groups/", g, "/", name_of(rule), "/", option), value, 0);
       });
     }
@@ -170,7 +175,7 @@ void Optimizer::load(const std::filesystem::path& path, Contents contents) {
   std::vector<Group> groups = impl.groups;
   std::size_t next = 1;
   for (std::size_t g = 0; g < groups.size(); ++g) {
-    for_each_option(groups[g].rule,
+    for_each_option(groups[g].rule, file.version(),
                     [&](const std::string&, double& value) { value = number_in(bytes[next++]); });
     try {
       impl.check_rule(groups[g].rule, g);

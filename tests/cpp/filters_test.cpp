@@ -1,4 +1,4 @@
-// Channels-last filters, which each back end turns in its own way.
+// Channels-last filters and transposed matrices, which each back end turns in its own way.
 
 #include "cuda/variant.hpp"
 #include "devices.hpp"
@@ -62,6 +62,46 @@ TEST_P(Filters, GiveTheBitsOfContiguousOnes) {
       const auto expected = train(shapes[i], storage, {}, false, false);
       EXPECT_TRUE(same_bits(train(shapes[i], storage, device(), true, true), expected));
       EXPECT_TRUE(same_bits(train(shapes[i], storage, device(), i % 2 == 0, i % 2 != 0), expected));
+    }
+  }
+}
+
+TEST(Matrices, GiveTheSameBitsWhenTransposed) {
+  const auto train = [](const Dims& shape, Precision storage, bool weight_turned, bool grad_turned) {
+    const auto place = [&](std::int64_t i, bool turned) {
+      return turned ? i % shape[1] * shape[0] + i / shape[1] : i;
+    };
+    const auto draw = [&](unsigned seed, bool turned) {
+      const auto values = normal<double>(shape[0] * shape[1], seed);
+      auto laid_out = values;
+      for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+        laid_out[place(i, turned)] = values[i];
+      }
+      return Tensor(laid_out, storage.dtype, {});
+    };
+    const Tensor weight = draw(0, weight_turned);
+    const Tensor grad = draw(1, grad_turned);
+    const auto strides = [&](bool turned) { return turned ? Dims{1, shape[0]} : Dims{shape[1], 1}; };
+    Optimizer optimizer(AdamW{}, {.state_bits = storage.state_bits});
+    optimizer.add("w", weight.view().with_shape(shape, strides(weight_turned)),
+                  grad.view().with_shape(shape, strides(grad_turned)));
+    optimizer.step();
+    optimizer.step();
+    std::vector<double> all = optimizer.state("w", "exp_avg_sq");
+    const std::vector<double> stored = weight.get();
+    for (std::int64_t i = 0; i < std::ssize(stored); ++i) {
+      all.push_back(stored[place(i, weight_turned)]);
+    }
+    return all;
+  };
+  for (const Dims& shape : {Dims{131, 256}, {70, 100}, {33, 1001}, {2, 4099}, {300, 65}}) {
+    for (const Precision storage :
+         {Precision{DType::bfloat16, 8}, {DType::float32, 8}, {DType::float16, 32}}) {
+      SCOPED_TRACE(testing::PrintToString(shape) + name_of(storage.dtype));
+      const auto expected = train(shape, storage, false, false);
+      EXPECT_TRUE(same_bits(train(shape, storage, true, true), expected));
+      EXPECT_TRUE(same_bits(train(shape, storage, true, false), expected));
+      EXPECT_TRUE(same_bits(train(shape, storage, false, true), expected));
     }
   }
 }

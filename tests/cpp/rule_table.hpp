@@ -59,6 +59,7 @@ inline const std::vector<Form>& forms() {
       {"prodigy", Prodigy{.eps = eps, .d0 = 0.002, .growth_rate = 1.2},
        Known{0.994538918, 0.975260739, -0.374408223}},
       {"adafactor absolute", Adafactor{.weight_decay = 0.1, .beta1 = 0.9, .scale_parameter = false}},
+      {"ademamix", AdEMAMix{.t_alpha = 4, .t_beta3 = 6, .weight_decay = 0.1, .cautious_weight_decay = true}},
   };
   return table;
 }

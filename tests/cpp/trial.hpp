@@ -72,10 +72,11 @@ inline std::vector<double> trial(const Rule& rule, Precision storage, Device dev
     std::vector<std::int64_t> shape, grad_strides;
     std::int64_t offset;
   };
-  const std::array<Layout, 6> layouts{{{{65, 128}, {}, 0},       // Aligned, and just over one GPU chunk.
+  const std::array<Layout, 7> layouts{{{{65, 128}, {}, 0},       // Aligned, and just over one GPU chunk.
                                        {{21, 203}, {}, 1},       // Misaligned, with short last blocks.
                                        {{32, 136}, {1, 32}, 0},  // A transposed gradient.
                                        {{15, 32, 3, 3}, {288, 1, 96, 32}, 0},  // A channels-last one.
+                                       {{41, 100}, {}, 0},  // Short rows, which the CPU pads.
                                        {{0}, {}, 0},
                                        {{5}, {}, 3}}};
   Optimizer optimizer(rule, {.max_grad_norm = 20.0,

@@ -66,6 +66,7 @@ FORMS = [
     Form("nadam-frozen", "NAdam", {"momentum_decay": 0, "decoupled_weight_decay": True}),
     Form("radam", "RAdam", {}),
     Form("lion", "Lion", {}),
+    Form("ademamix", "AdEMAMix", {"betas": (0.9, 0.999, 0.99), "t_alpha": 20, "t_beta3": 30}),
 ]
 
 

@@ -5,6 +5,7 @@ import importlib
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -18,6 +19,49 @@ exec(
 )
 LAMB = _manual["LAMB"]
 
+
+class FlatAdamW(optim.Custom):
+    default_options: ClassVar = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+    eight_bit: ClassVar = {"exp_avg": "bf16", "exp_avg_sq": "positive"}
+    elementwise = True
+
+    def init_state(self, weight, group):
+        return {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+
+    def update(self, weight, grad, state, group):
+        (beta1, beta2), count = group["betas"], state["step"]
+        state["exp_avg"] = beta1 * state["exp_avg"] + (1 - beta1) * grad
+        squares = state["exp_avg_sq"].mul_(beta2).add_(grad.square_() * (1 - beta2)) / (1 - beta2**count)
+        adam = state["exp_avg"] / (1 - beta1**count) / (squares.sqrt() + group["eps"])
+        return adam + group["weight_decay"] * weight
+
+
+def by_singular_values(matrix, coefficients=((3.4445, -4.7750, 2.0315),) * 5):
+    """Muon's iteration acts on each singular value alone."""
+    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
+    for a, b, c in coefficients:
+        values = a * values + b * values**3 + c * values**5
+    return left * values @ right
+
+
+class PlainNorMuon(torch.optim.Optimizer):
+    """Algorithm 1 of Li et al. 2025, with dion's scaling and defaults, in float64."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        for param in (param for param in self.param_groups[0]["params"] if param.grad is not None):
+            state = self.state[param]
+            state["m"] = 0.95 * state.get("m", 0) + param.grad.double()
+            orthogonal = by_singular_values(state["m"])
+            state["v"] = 0.95 * state.get("v", 0) + 0.05 * orthogonal.square().mean(1, keepdim=True)
+            update = orthogonal / (state["v"].sqrt() + 1e-8)
+            update *= orthogonal.norm() / update.norm() * math.sqrt(param.shape[0] / param.shape[1])
+            param.copy_(param - 0.01 * (update + 0.01 * param))
+
+
 SHAPES = [(67, 150), (300, 70), (3, 5, 40), (6, 4, 3, 3), (7, 2, 1, 1), (130,), ()]
 MATRICES = [(67, 150), (300, 70), (67, 150), (9, 9)]
 
@@ -30,11 +74,12 @@ class Peer:
     options: dict
     shapes: list = dataclasses.field(default_factory=lambda: SHAPES)
     only_theirs: dict = dataclasses.field(default_factory=dict)
+    only_ours: dict = dataclasses.field(default_factory=dict)
     tolerance: float = 1e-4
     """On the distance between two runs, as a share of the distance moved."""
 
     def make(self, params, **more):
-        optimizer = self.ours(params, **(self.options | more))
+        optimizer = self.ours(params, **(self.options | self.only_ours | more))
         getattr(optimizer, "train", bool)()
         return optimizer
 
@@ -114,9 +159,28 @@ PEERS = [
         MATRICES,
         tolerance=0.03,
     ),
+    Peer(
+        "normuon",
+        optim.NorMuon,
+        "peers.PlainNorMuon",
+        {},
+        MATRICES,
+        only_ours={"ns_dtype": "float32"},
+        tolerance=1e-3,
+    ),
+    Peer("elementwise", FlatAdamW, "torch.optim.AdamW", {}),
     Peer("lamb", LAMB, "timm.optim.Lamb", {"lr": 0.01}, only_theirs={"max_grad_norm": None}),
 ]
-MAIN = ("adafactor", "absolute-momentum", "schedule-free-warm", "prodigy", "muon", "lamb")
+MAIN = (
+    "adafactor",
+    "absolute-momentum",
+    "schedule-free-warm",
+    "prodigy",
+    "muon",
+    "normuon",
+    "lamb",
+    "elementwise",
+)
 
 
 def for_peers(keep=lambda peer: peer.name in MAIN):

@@ -97,8 +97,19 @@ def lion(s, g, t, o):
     return direction
 
 
+def ademamix(s, g, t, o):
+    b1, b2, b3 = o.betas
+    alpha = o.alpha * min(1, t / (o.t_alpha or 1))
+    if o.t_beta3 and t < o.t_beta3:
+        share = t / o.t_beta3
+        b3 = min(b3, np.exp(np.log(b1) * np.log(b3) / ((1 - share) * np.log(b3) + share * np.log(b1))))
+    m, v = _mean(s, "exp_avg", b1, g) / (1 - b1**t), _mean(s, "exp_avg_sq", b2, g**2) / (1 - b2**t)
+    return _divide(m + alpha * _mean(s, "exp_avg_slow", b3, g), v, o)
+
+
 DIRECTIONS = {
-    rule.__name__: rule for rule in (sgd, nag, adagrad, rmsprop, adadelta, adam, adamax, nadam, radam, lion)
+    rule.__name__: rule
+    for rule in (sgd, nag, adagrad, rmsprop, adadelta, adam, adamax, nadam, radam, lion, ademamix)
 }
 DIRECTIONS["adamw"] = adam
 
@@ -116,7 +127,7 @@ class Reference:
         if getattr(o, "form", None) == "look-ahead":
             point = point - o.lr * o.momentum * self.state["momentum_buffer"]
         g = -gradient(point) if o.maximize else gradient(point)
-        if getattr(o, "decoupled_weight_decay", self.direction is lion):
+        if getattr(o, "decoupled_weight_decay", self.direction in (lion, ademamix)):
             self.weights = self.weights * (1 - o.lr * o.weight_decay)
         else:
             g = g + o.weight_decay * point

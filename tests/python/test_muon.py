@@ -1,20 +1,14 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from forms import assert_identical, parameter, snapshot, step
-from peers import assert_on_path, params_of, train
+from peers import PlainNorMuon, assert_on_path, by_singular_values, params_of, train
 from thalweg import optim
-
-
-def by_singular_values(matrix):
-    """The iteration acts on each singular value alone."""
-    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    return left * values @ right
 
 
 @pytest.mark.parametrize(
@@ -38,6 +32,87 @@ def test_a_step_is_the_orthogonalised_gradient(shape, options, matrices, scale, 
     step(optim.Muon([weights], lr=0.1, ns_dtype=dtype, **options), grad)
     direction = torch.stack([by_singular_values(one) for one in grad.double().view(matrices)]).view(shape)
     assert_on_path([weights], [0.99 * start - 0.1 * scale * direction], [0.99 * start], tolerance)
+
+
+@pytest.mark.parametrize("shape", [(20, 30), (20, 50), (50, 20)])
+def test_each_step_of_the_iteration_may_have_its_own_coefficients(shape):
+    triples = [(8.287, -23.596, 17.3), (4.107, -2.948, 0.545), (3.949, -2.909, 0.552), (1.875, -1.25, 0.375)]
+    weights, grad = parameter(torch.zeros(shape, dtype=torch.float64)), torch.randn(shape).double()
+    optimizer = optim.Muon([weights], lr=1, ns_coefficients=triples, ns_steps=4)
+    step(optimizer, grad)
+    torch.testing.assert_close(
+        weights, -math.sqrt(max(1, shape[0] / shape[1])) * by_singular_values(grad, triples)
+    )
+    with pytest.raises(ValueError, match="PyTorch has no ns_coefficients for each step"):
+        optimizer.stock_state_dict()
+
+
+@pytest.mark.parametrize("kind", [optim.Muon, optim.NorMuon])
+@pytest.mark.parametrize(("split", "sizes"), [(3, [16] * 3), ((4, 1, 1), [32, 8, 8])])
+@pytest.mark.parametrize(
+    ("shape", "options", "dim"),
+    [
+        ((48, 12), {}, 0),
+        ((12, 48), {"transposed": True}, 1),
+        ((48, 3, 2, 2), {}, 0),
+        ((2, 48, 12), {"stacked": True}, 1),
+        ((2, 12, 48), {"stacked": True, "transposed": True}, 2),
+    ],
+)
+def test_a_split_matrix_moves_as_its_parts_would(kind, split, sizes, shape, options, dim):
+    start, *grads = torch.randn(4, *shape, dtype=torch.float64)
+    fused, parts = parameter(start), [parameter(part.contiguous()) for part in start.split(sizes, dim)]
+    together, apart = kind([fused], lr=0.1, split=split, **options), kind(parts, lr=0.1, **options)
+    for grad in grads:
+        step(together, grad)
+        step(apart, *grad.split(sizes, dim))
+    torch.testing.assert_close(fused, torch.cat(parts, dim), rtol=1e-6, atol=1e-6)
+
+
+def test_normuon_finds_the_neurons_in_any_layout():
+    start, *grads = torch.randn(4, 2, 18, 12, dtype=torch.float64)
+    layouts = [
+        (lambda stack: stack[0], {}),
+        (lambda stack: stack[0].T, {"transposed": True}),
+        (lambda stack: stack[0].view(18, 3, 2, 2), {}),
+        (lambda stack: stack, {"stacked": True}),
+        (lambda stack: stack.mT, {"stacked": True, "transposed": True}),
+    ]
+    expected = list(map(parameter, start))
+    reference = PlainNorMuon(expected)
+    for grad in grads:
+        expected[0].grad, expected[1].grad = grad
+        reference.step()
+    for view, options in layouts:
+        optimizer = optim.NorMuon([weights := parameter(view(start).contiguous())], **options)
+        for grad in grads:
+            step(optimizer, view(grad))
+        torch.testing.assert_close(weights, view(torch.stack(expected)))
+
+
+def test_groups_take_a_split_which_outlasts_a_checkpoint_without_one():
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16), nn.Linear(8, 2))
+    groups = optim.muon_groups(model, split={"*.in_proj_*": 3})
+    assert "Muon, split 3: 192 parameters\n  0.self_attn.in_proj_weight" in repr(groups)
+    saved = (optimizer := optim.Muon(groups)).state_dict()
+    assert [group.pop("split", None) for group in saved["param_groups"]] == [None, None, None, 3]
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[-1]["split"] == 3
+    with pytest.raises(ValueError, match="matches none of Muon's"):
+        optim.muon_groups(model, split={"1.weight": 2})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_distributed_checkpoint_of_8_bit_momentum_still_loads(tmp_path):
+    stored = torch.load(Path(__file__).parents[1] / "fixtures/more-rules-2.pt", weights_only=True)["muon"]
+    dcp.save({"state": stored["state_dict"]["state"]}, checkpoint_id=tmp_path)
+    direct, through = (optim.Muon([parameter(stored["weights"])], state_bits=8) for _ in range(2))
+    direct.load_state_dict(stored["state_dict"])
+    train(through, 1)
+    live = through.state_dict()
+    dcp.load({"state": live["state"]}, checkpoint_id=tmp_path)
+    through.load_state_dict(live)
+    assert_identical(through.state_dict()["state"], direct.state_dict()["state"])
 
 
 def test_adamw_groups_share_the_clip_and_the_scheduler(device):
@@ -82,6 +157,9 @@ def test_what_the_engine_cannot_address_goes_to_pytorch():
         ((5,), {}, "use_muon=False"),
         ((2, 3, 4), {}, "stacked=True"),
         ((2, 2), {"ns_steps": 100}, "ns_steps is 100"),
+        ((2, 2), {"ns_coefficients": [(1, 2, 3)] * 4}, "three for each of ns_steps=5"),
+        ((8, 2), {"split": 3}, "its 8 outputs cannot be cut as split=3"),
+        ((8, 2), {"split": (8, 0)}, "it must be a number of parts"),
         ((2, 2), {"adjust_lr_fn": "rms"}, "adjust_lr_fn is 'rms'"),
         ((2, 2), {"weight_decay": -1}, "weight_decay is -1"),
     ],

@@ -14,7 +14,7 @@ import thalweg
 from forms import assert_identical, parameter, snapshot
 from peers import assert_on_path, for_peers, params_of, train
 from test_storage import falling, gradients, spread, steady, tiny
-from thalweg import _core
+from thalweg import _core, optim
 
 every_peer = for_peers(lambda peer: True)
 STORAGES = [
@@ -49,7 +49,7 @@ def test_it_matches_its_package(peer, device):
     assert_on_path(params_of(ours), params_of(theirs), peer.params(), peer.tolerance)
 
 
-@for_peers(lambda peer: not peer.name.startswith(("muon", "absolute")))
+@for_peers(lambda peer: not peer.name.startswith(("muon", "normuon", "absolute")))
 def test_it_matches_its_package_closely_in_float64(peer, instruction_set):
     ours, theirs = (make(peer.params(dtype=torch.float64)) for make in (peer.make, peer.make_theirs))
     for optimizer in (ours, theirs):
@@ -57,7 +57,7 @@ def test_it_matches_its_package_closely_in_float64(peer, instruction_set):
     assert_on_path(params_of(ours), params_of(theirs), peer.params(), 1e-5 if peer.name == "lamb" else 1e-9)
 
 
-@for_peers(lambda peer: peer.name != "lamb")
+@for_peers(lambda peer: peer.name not in ("lamb", "normuon"))
 @pytest.mark.parametrize("bits", [32, 8])
 def test_a_run_passes_from_the_package_and_back(peer, bits):
     whole, theirs = (peer.make_theirs(peer.params()) for _ in range(2))
@@ -183,7 +183,11 @@ def test_stored_state_still_opens(peer):
     file = torch.load(Path(__file__).parents[1] / "fixtures/more-rules-2.pt", weights_only=True)[peer.name]
     optimizer = peer.make([parameter(file["weights"])])
     optimizer.load_state_dict(file["state_dict"])
-    assert_identical(optimizer.state_dict()["state"], file["state_dict"]["state"])
+    if peer.name == "muon":  # Its 8-bit momentum has become bf16.
+        ours, stored = (optim.for_stock(one)["state"] for one in (optimizer.state_dict(), file["state_dict"]))
+        torch.testing.assert_close(ours, stored, rtol=2**-7, atol=0)
+    else:
+        assert_identical(optimizer.state_dict()["state"], file["state_dict"]["state"])
     getattr(optimizer, "train", bool)()
     train(optimizer, 2, first=3)
     assert_on_path(params_of(optimizer), [file["two_steps_on"]], [file["weights"]], max(peer.tolerance, 0.01))
@@ -213,7 +217,7 @@ def test_layouts_threads_and_instruction_sets_change_no_bit(peer, dtype, options
         return snapshot(optimizer)
 
     starts = [torch.randn(700, 300).to(dtype), torch.randn(32, 32, 3, 3).to(dtype)]
-    in_cpp = peer.name not in ("muon", "lamb")  # PyTorch's own sums do depend on those.
+    in_cpp = peer.name not in ("muon", "normuon", "lamb")  # PyTorch's own sums do depend on those.
     turned = [starts[0].T.contiguous().T, starts[1].contiguous(memory_format=torch.channels_last)]
     actual = run(list(map(parameter, turned if in_cpp else starts)), 3 if in_cpp else 1)
     _core.set_instruction_set("baseline")

@@ -23,8 +23,8 @@ BY_NAME = {peer.name: peer for peer in PEERS}
 
 
 def make(name, model, **options):
-    if name == "muon":
-        return optim.Muon(optim.muon_groups(model), lr=0.02, ns_dtype="float32", **options)
+    if "muon" in name:
+        return BY_NAME[name].ours(optim.muon_groups(model), lr=0.02, ns_dtype="float32", **options)
     return BY_NAME[name].make(model.parameters(), **options)
 
 
@@ -54,7 +54,7 @@ def _on_meshes(name, mesh_shape, cases):
     runs = spread, list(map(parameter, starts))
     for params in runs:
         optimizer = BY_NAME[name].make(
-            params, **({"stacked": True, "ns_dtype": "float32"} if name == "muon" else {})
+            params, **({"stacked": True, "ns_dtype": "float32"} if "muon" in name else {})
         )
         for seed in (0, 0, 1, 0):
             give_gradients(params, seed)
@@ -114,7 +114,7 @@ def _in_backward(name):
     assert_identical(*results)
 
 
-@for_peers(lambda peer: peer.name in ("adafactor", "schedule-free-warm", "muon", "lamb"))
+@for_peers(lambda peer: peer.name in ("adafactor", "schedule-free-warm", "muon", "lamb", "elementwise"))
 def test_in_backward_under_fsdp2(ranks, peer):
     ranks.run(2, _in_backward, peer.name)
 

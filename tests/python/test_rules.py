@@ -92,7 +92,7 @@ def test_signature_extends_pytorchs(name):
 def test_every_class_is_in_the_table():
     tabled = {form.rule for form in FORMS} | {peer.ours.__name__ for peer in PEERS}
     rules = {name for name in thalweg.optim.__all__ if not name.endswith("8bit")}  # Those are presets.
-    assert tabled - {"LAMB"} == rules - {"Custom", "muon_groups"}
+    assert tabled - {"LAMB", "FlatAdamW"} == rules - {"Custom", "muon_groups"}
 
 
 @pytest.mark.parametrize("name", STOCK_NAMES)

@@ -35,6 +35,8 @@ def train(optimizer, steps, first=0):
         ("Adam8bit",) * 2,
         ("Lion8bit",) * 2,
         ("PagedAdamW8bit",) * 2,
+        ("AdEMAMix8bit",) * 2,
+        ("AdEMAMix",) * 2,
         ("Adam32bit", "Adam"),
         ("RMSprop8bit", "RMSprop"),
     ],
@@ -57,7 +59,16 @@ def test_a_run_of_bitsandbytes_goes_on(theirs, ours, is_nested):
 
 
 @pytest.mark.parametrize(
-    "name", ["AdamW8bit", "Adam8bit", "Lion8bit", "PagedAdamW8bit", "PagedAdam8bit", "PagedLion8bit"]
+    "name",
+    [
+        "AdamW8bit",
+        "Adam8bit",
+        "Lion8bit",
+        "PagedAdamW8bit",
+        "PagedAdam8bit",
+        "PagedLion8bit",
+        "PagedAdEMAMix8bit",
+    ],
 )
 def test_presets_have_bitsandbytes_defaults(name):
     params = [parameter(torch.ones(64, 128), dtype=torch.bfloat16)]
@@ -67,7 +78,8 @@ def test_presets_have_bitsandbytes_defaults(name):
     assert all(ours.defaults[key] == theirs.defaults[key] for key in ("lr", "betas", "weight_decay"))
     step(ours, torch.ones(64, 128))
     assert (
-        sum(one.nbytes for one in ours.state[params[0]].values()) < (1.04 if "Lion" in name else 2.07) * 8192
+        sum(one.nbytes for one in ours.state[params[0]].values())
+        < (1.04 if "Lion" in name else 4.07 if "Mix" in name else 2.07) * 8192
     )
     with pytest.raises(ValueError, match="cannot honour min_8bit_size=16384"):
         getattr(optim, name)(params, min_8bit_size=16384)

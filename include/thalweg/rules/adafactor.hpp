@@ -25,6 +25,7 @@ struct Adafactor {
   std::optional<double> beta1{};  ///< Step by a running mean of the updates.
   bool scale_parameter = true;
   bool maximize = false;
+  bool cautious_weight_decay = false;
 
   static constexpr const char* name = "Adafactor";
   static constexpr bool decoupled_weight_decay = true;

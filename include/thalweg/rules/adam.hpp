@@ -19,6 +19,7 @@ struct Adam {
   bool decoupled_weight_decay = false;
   bool bias_correction = true;   ///< False: use m and v as they are.
   bool eps_inside_root = false;  ///< Divide by √(v̂ + ε).
+  bool cautious_weight_decay = false;
 
   static constexpr const char* name = "Adam";
 
@@ -89,9 +90,19 @@ struct AdamW {
   bool maximize = false;
   bool bias_correction = true;
   bool eps_inside_root = false;
+  bool cautious_weight_decay = false;
 
   constexpr operator Adam() const {
-    return {lr, betas, eps, weight_decay, amsgrad, maximize, true, bias_correction, eps_inside_root};
+    return {lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize,
+            true,
+            bias_correction,
+            eps_inside_root,
+            cautious_weight_decay};
   }
 };
 

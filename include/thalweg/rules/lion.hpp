@@ -12,6 +12,7 @@ struct Lion {
   std::array<double, 2> betas{0.9, 0.99};
   double weight_decay = 0;
   bool maximize = false;
+  bool cautious_weight_decay = false;
 
   static constexpr const char* name = "Lion";
   static constexpr bool decoupled_weight_decay = true;

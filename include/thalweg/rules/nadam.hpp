@@ -21,6 +21,7 @@ struct Nadam {
   std::optional<double> momentum_decay = 4e-3;
   bool decoupled_weight_decay = false;
   bool maximize = false;
+  bool cautious_weight_decay = false;
 
   static constexpr const char* name = "NAdam";
   static constexpr const char* product_name = "mu_product";

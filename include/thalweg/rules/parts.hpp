@@ -80,10 +80,38 @@ concept Measuring = requires(R rule) {
   rule.slice_p;
 };
 
+/// With that member set, its decoupled decay reaches only weights that the update does not move away from 0
+/// (Chen et al. 2025). Its update must not read the weight.
+template <class R>
+concept MayBeCautious = requires(R rule) {
+  rule.cautious_weight_decay;
+};
+
 template <class R>
 concept KeepsScalars = requires {
   R::scalar_names;
 };
+
+template <class R>
+THALWEG_INLINE constexpr bool is_cautious(const R& rule) {
+  if constexpr (MayBeCautious<R>) {
+    return rule.cautious_weight_decay;
+  } else {
+    return false;
+  }
+}
+
+/// Whether the weights are decayed directly, and not through the gradient.
+template <class R>
+THALWEG_INLINE constexpr bool is_decoupled(const R& rule) {
+  if constexpr (requires { rule.decoupled_weight_decay; }) {
+    return rule.decoupled_weight_decay;
+  } else if constexpr (MayBeCautious<R>) {
+    return rule.cautious_weight_decay && rule.momentum == 0;
+  } else {
+    return false;
+  }
+}
 
 /// What operators cannot do on a SIMD vector. The CPU back end defines it for its own.
 template <class V>

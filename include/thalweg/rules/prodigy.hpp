@@ -27,6 +27,7 @@ struct Prodigy {
   double d_coef = 1;
   double growth_rate = rules::up_to_infinity.high;
   double slice_p = 1;  ///< N and D take every `slice_p`-th element, and s and θ₀ hold only those.
+  bool cautious_weight_decay = false;
 
   static constexpr const char* name = "Prodigy";
 

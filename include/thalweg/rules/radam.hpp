@@ -17,6 +17,7 @@ struct Radam {
   double weight_decay = 0;
   bool decoupled_weight_decay = false;
   bool maximize = false;
+  bool cautious_weight_decay = false;
 
   static constexpr const char* name = "RAdam";
 

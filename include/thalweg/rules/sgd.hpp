@@ -16,6 +16,7 @@ struct Sgd {
   double weight_decay = 0;
   bool nesterov = false;
   bool maximize = false;
+  bool cautious_weight_decay = false;  ///< Only with no momentum, when coupled decay is decoupled too.
 
   static constexpr const char* name = "SGD";
 

@@ -49,8 +49,19 @@ class Kernels:
     def master_weights(self, weight: Tensor, remainder: Tensor | None) -> Tensor:
         """A weight's local shard with its remainder, in the working dtype."""
         out = torch.empty_like(local(weight).detach(), dtype=working_dtype(weight.dtype))
-        self.core.read_master(weight, remainder, out)
+        self.core.read_masters([weight], [remainder], [out])
         return out
+
+    def gather(
+        self, tensors: Sequence[Tensor], flat: Tensor, remainders: Sequence[Tensor | None] = ()
+    ) -> Tensor:
+        """Copy tensors of any shapes, one after another, into a flat one of their working dtype."""
+        self.core.copy_flat(tensors, remainders, flat, True)
+        return flat
+
+    def scatter(self, flat: Tensor, tensors: Sequence[Tensor]) -> None:
+        """The reverse, for tensors of its dtype."""
+        self.core.copy_flat(tensors, (), flat, False)
 
     def fingerprint(self, tensor: Tensor) -> Tensor:
         """A sum over a whole local shard. Unlike its version, it shows a write through `.data`."""

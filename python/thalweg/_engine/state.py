@@ -19,6 +19,7 @@ _DTYPES: dict[Format, torch.dtype] = {form: getattr(torch, row.dtype.name) for f
 _WEIGHTS = {getattr(torch, dtype.name): dtype for dtype in _core.DType}
 _CODES = {_DTYPES[form]: form for form, row in _TRAITS.items() if row.suffix == "_codes"}
 _REMAINDERS = {_DTYPES[form]: form for form in (Format.remainder16, Format.remainder8)}
+_ONCE_8_BIT = "momentum_buffer"
 
 
 class _Encoded(NamedTuple):
@@ -118,6 +119,17 @@ def all_float(param: Tensor, state: Mapping[str, Any]) -> ParamState:
     }
 
 
+def with_room_for_8_bits(param: Tensor, state: ParamState) -> ParamState:
+    """Give Muon's bf16 momentum scales of 0.
+
+    Up to format 2 it was 8-bit. A distributed checkpoint is loaded into the live state's keys and dtypes, so
+    such a one arrives as bf16 codes with scales that are not 0.
+    """
+    if f"{_ONCE_8_BIT}_codes" not in state:
+        return state
+    return {f"{_ONCE_8_BIT}_scales": _zero_scales(param)} | state
+
+
 def checked_counter(name: str, value: Any) -> float:
     try:
         number = float(value)
@@ -203,6 +215,10 @@ def _take(state: ParamState, name: str, param: Tensor) -> _Encoded:
     if form is not None and not _TRAITS[form].blocked and f"{name}_scales" not in state:
         return _Encoded(form, codes)
     scales = _checked(f"{name}_scales", _require(state, f"{name}_scales"), _core.blocks(param.shape), param)
+    if form is Format.bfloat16 and scales.dtype == _DTYPES[Format.scales] and name == _ONCE_8_BIT:
+        del state[f"{name}_scales"]
+        is_8_bit = local(scales).view(torch.int32).any()
+        return _Encoded(Format.signed8, codes.to(torch.int8), scales) if is_8_bit else _Encoded(form, codes)
     if form is None or not _TRAITS[form].blocked or scales.dtype != _DTYPES[Format.scales]:
         raise ValueError(
             f"its '{name}_codes' and scales are {codes.dtype} and {scales.dtype}, not 8-bit and float32: "
@@ -216,11 +232,15 @@ def _filled(param: Tensor, form: Format | None, value: float) -> _Encoded:
     values = _zeros(param, form)
     if form is not None and _TRAITS[form].blocked:
         assert value == 0, "no rule starts its 8-bit state elsewhere"
-        scales = torch.zeros(_core.blocks(local(param).shape), dtype=torch.float32, device=param.device)
-        return _Encoded(form, values, shards.placed_like(param, scales, _core.blocks(param.shape)))
+        return _Encoded(form, values, _zero_scales(param))
     return _Encoded(
         form, values.fill_(complex(value, value) if values.is_complex() else value) if value else values
     )
+
+
+def _zero_scales(param: Tensor) -> Tensor:
+    scales = torch.zeros(_core.blocks(local(param).shape), dtype=torch.float32, device=param.device)
+    return shards.placed_like(param, scales, _core.blocks(param.shape))
 
 
 def _zeros(param: Tensor, form: Format | None) -> Tensor:

@@ -17,6 +17,10 @@ _BY_NAME: dict[str, tuple[type[Any], dict[str, Any]]] = {
     "adamw_8bit": (optim.AdamW8bit, {}),
     "paged_adamw_8bit": (optim.PagedAdamW8bit, {}),
     "paged_adamw_32bit": (optim.PagedAdamW8bit, {"state_bits": 32}),
+    "ademamix": (optim.AdEMAMix8bit, {"state_bits": 32}),
+    "ademamix_8bit": (optim.AdEMAMix8bit, {}),
+    "paged_ademamix_8bit": (optim.PagedAdEMAMix8bit, {}),
+    "paged_ademamix_32bit": (optim.PagedAdEMAMix8bit, {"state_bits": 32}),
     "lion_8bit": (optim.Lion8bit, {}),
     "lion_32bit": (optim.Lion8bit, {"state_bits": 32}),
     "paged_lion_8bit": (optim.PagedLion8bit, {}),
@@ -30,7 +34,7 @@ _BY_NAME: dict[str, tuple[type[Any], dict[str, Any]]] = {
     "rmsprop_bnb_8bit": (optim.RMSprop, _LEAN),
     "schedule_free_adamw": (optim.AdamWScheduleFree, {}),
 }
-_OF_MUON_GROUPS = "adamw_lr", "head", "include", "exclude"
+_OF_MUON_GROUPS = "adamw_lr", "head", "include", "exclude", "split"
 _OF_TORCHAO = "block_size", "bf16_stochastic_round"
 """We have blocks of our own, and always round so."""
 
@@ -60,7 +64,12 @@ class Builder:
             )
         if issubclass(kind, optim.Muon):  # With this, one rate suits Muon and its AdamW.
             preset = {"adjust_lr_fn": "match_rms_adamw", "adamw_lr": None} | preset
-        return kind, _taken_by(kind, args, self._choice) | preset | _parsed(args.optim_args or "")
+        options = _taken_by(kind, args, self._choice) | preset | _parsed(args.optim_args or "")
+        if issubclass(kind, optim.AdEMAMix):  # The trainer has these names for its betas.
+            options["betas"] = tuple(
+                options.pop(f"beta{n}", beta) for n, beta in enumerate(options["betas"], 1)
+            )
+        return kind, options
 
     def as_class(self, args: Any, model: nn.Module) -> type[Any]:
         """The trainer hands its groups only to a subclass of `Optimizer`."""

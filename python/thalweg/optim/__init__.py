@@ -13,6 +13,7 @@ from thalweg.optim import _base, _options
 from thalweg.optim._adafactor import Adafactor
 from thalweg.optim._adagrad import Adadelta, Adagrad, RMSprop
 from thalweg.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam
+from thalweg.optim._ademamix import AdEMAMix
 from thalweg.optim._checkpoint import for_stock as for_stock
 from thalweg.optim._custom import Custom
 from thalweg.optim._foreign import torchao_files_allowed as torchao_files_allowed
@@ -21,7 +22,17 @@ from thalweg.optim._lion import Lion
 from thalweg.optim._muon import Muon
 from thalweg.optim._muon_groups import muon_groups
 from thalweg.optim._nag import NAG
-from thalweg.optim._presets import Adam8bit, AdamW8bit, Lion8bit, PagedAdam8bit, PagedAdamW8bit, PagedLion8bit
+from thalweg.optim._nor_muon import NorMuon
+from thalweg.optim._presets import (
+    Adam8bit,
+    AdamW8bit,
+    AdEMAMix8bit,
+    Lion8bit,
+    PagedAdam8bit,
+    PagedAdamW8bit,
+    PagedAdEMAMix8bit,
+    PagedLion8bit,
+)
 from thalweg.optim._prodigy import Prodigy
 from thalweg.optim._schedule_free import AdamWScheduleFree
 from thalweg.optim._sgd import SGD
@@ -29,6 +40,8 @@ from thalweg.optim._sgd import SGD
 __all__ = [
     "NAG",
     "SGD",
+    "AdEMAMix",
+    "AdEMAMix8bit",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -43,6 +56,8 @@ __all__ = [
     "Lion8bit",
     "Muon",
     "NAdam",
+    "NorMuon",
+    "PagedAdEMAMix8bit",
     "PagedAdam8bit",
     "PagedAdamW8bit",
     "PagedLion8bit",

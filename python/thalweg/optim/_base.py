@@ -54,6 +54,9 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
 
     _rule: Rule
     _fixed_options: ClassVar[dict[str, Any]] = {}
+    _omitted: ClassVar[dict[str, Any]] = {"master_weights": True, "cautious_weight_decay": False}
+    """Options that groups lack while they have these values. A distributed checkpoint must have every key
+    that the live groups do, and older ones lack these."""
     _gradients: StoredGradients | None = None
     _keeps_zeros = False
     """Whether the last `zero_grad` had `set_to_none=False`."""
@@ -64,16 +67,15 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         for name in (name for name in shared if name not in DEFAULTS or name in self._fixed_options):
             raise TypeError(f"{type(self).__name__}.__init__() got an unexpected keyword argument {name!r}")
         own = {key: value for key, value in arguments.items() if key not in ("self", "__class__", "shared")}
-        self._start(own.pop("params"), own | shared)
+        self._start(own.pop("params"), DEFAULTS | own | shared)
 
     def _start(self, params: ParamsT, options: dict[str, Any]) -> None:
-        defaults: dict[str, Any] = DEFAULTS | options | self._fixed_options | {"thalweg_format": _core.FORMAT}
+        defaults: dict[str, Any] = options | self._fixed_options | {"thalweg_format": _core.FORMAT}
         self._stepper = Stepper(
             defaults.pop("grad_norm_group"), memory=Memory(defaults.pop("grad_bits"), defaults.pop("offload"))
         )
-        # A distributed checkpoint must have every key that the live groups do, and older ones lack this.
-        if defaults["master_weights"] is True:
-            del defaults["master_weights"]
+        for name in (name for name, value in self._omitted.items() if defaults[name] is value):
+            del defaults[name]
         self._rule_of(defaults).check(defaults)
         _core.check_defaults(self._rule_of(defaults), defaults)
         torch.optim.Optimizer.__init__(self, params, defaults)
@@ -222,6 +224,9 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
             )
             self._stepper.needs_seed = False
         groups, found_inf = list(self.param_groups), getattr(self, "found_inf", None)
+        rules = list(map(self._rule_of, groups))
+        for group, rule in zip(groups, rules, strict=True):
+            rule.check_before_step(group)
         return Step(
             self._stepper,
             functools.partial(describe, groups, names=self._stepper.names),
@@ -232,7 +237,7 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
                 if (part := follower.part_in_step(self)) is not None
             ],
             groups,
-            list(map(self._rule_of, groups)),
+            rules,
             self.defaults,
             getattr(self, "grad_scale", None),
             # With no gradients to check, GradScaler gives the number 0.
@@ -333,8 +338,13 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         Raises:
             ValueError: PyTorch lacks this optimizer, or an option that changes its formula.
         """
-        if options := sorted({one for g in self.param_groups for one in self._rule_of(g).differences(g)}):
-            raise ValueError(f"PyTorch has no {', '.join(options)}, so it could not continue this run")
+        options = {one for group in self.param_groups for one in self._rule_of(group).differences(group)}
+        if any(group.get("cautious_weight_decay") for group in self.param_groups):
+            options.add("cautious_weight_decay=True")
+        if options:
+            raise ValueError(
+                f"PyTorch has no {', '.join(sorted(options))}, so it could not continue this run"
+            )
         return _checkpoint.decoded(
             self, self._rule_of, self._stepper.memory, dtype, dropped=self._rule_of(self.defaults).defaults
         )
@@ -342,8 +352,8 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint.
 
-        Saved options replace the current ones, except that a `max_grad_norm`, `state_bits=8` or
-        `master_weights=False` that you set is kept.
+        Saved options replace the current ones, except that a `max_grad_norm`, `state_bits=8`,
+        `master_weights=False` or `cautious_weight_decay` that you set is kept.
 
         Args:
             state_dict: A `state_dict()` from this class, or from the one that it replaces: PyTorch's,
@@ -352,7 +362,9 @@ class Optimizer(UnscalesIfFused, torch.optim.Optimizer):
         Raises:
             ValueError: The state does not fit the parameters. Nothing is changed.
         """
-        load = _checkpoint.Load(self._stepper, self._rule_of, self._loaded_group, self._fixed_options)
+        load = _checkpoint.Load(
+            self._stepper, self._rule_of, self._loaded_group, self._fixed_options, self._omitted
+        )
         with (
             self.register_load_state_dict_pre_hook(load.lift_out),
             self.register_load_state_dict_post_hook(load.put_back, prepend=True),

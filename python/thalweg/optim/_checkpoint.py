@@ -48,7 +48,8 @@ def export(optimizer: Optimizer, state_dict: StateDict, rule_of: RuleOf) -> None
         states[key] = {name: _exported(name, value) for name, value in live.items()}
         if (seed := seed_of(groups[index])) is not None and has_other_ranks and not is_sharded(param):
             states[key].setdefault("noise_seed", seed)  # It may be inside ZeRO.
-        if not rule_of(groups[index]).is_saved(groups[index], live):
+        states[key] = rule_of(groups[index]).as_saved(groups[index], param, states[key])
+        if not states[key]:
             del states[key]
 
 
@@ -90,6 +91,7 @@ class Load:
     rule_of: RuleOf
     with_our_names: Callable[[Group], Group]
     fixed_options: dict[str, Any]
+    omitted_options: Iterable[str]
 
     def lift_out(self, optimizer: Optimizer, state_dict: StateDict) -> StateDict:
         """Check and convert everything, and change nothing yet."""
@@ -158,7 +160,8 @@ class Load:
     def _merged(self, optimizer: Optimizer, live: Group, saved: Group) -> Group:
         """Saved options win, as in PyTorch, except for any of ours that the user has switched on."""
         version = current_format(saved)
-        group = {key: live[key] for key in optimizer.defaults if key in live} | self.with_our_names(saved)
+        options = *optimizer.defaults, *self.omitted_options
+        group = {key: live[key] for key in options if key in live} | self.with_our_names(saved)
         group |= switched_on(live) | self.fixed_options | {"thalweg_format": version}
         if getattr(live.get("lr"), "is_cuda", False):  # On the CPU, a captured graph would not follow it.
             group["lr"] = torch.as_tensor(group["lr"]).to(live["lr"])
@@ -187,6 +190,9 @@ _STOCK_FORMULAS = {
     "form": None,
     "use_muon": True,
     "transposed": False,
+    "split": None,
+    "muon_beta2": None,
+    "cautious_weight_decay": False,
 }
 """Our options that change a formula, with the values that give PyTorch's."""
 

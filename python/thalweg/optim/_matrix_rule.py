@@ -50,6 +50,9 @@ class MatrixRule(TensorRule):
         """A factor on those updates."""
         raise NotImplementedError
 
+    def rescale(self, group: Group, updates: Tensor, states: list[dict[str, Tensor]]) -> None:
+        """Optional: change the stack of updates, which may be a DTensor, in place, and assign more state."""
+
     def refuses_8_bit_gradients(self) -> str:
         return "orthogonalizing amplifies their rounding noise. Use offload='all' or step_in_backward"
 
@@ -78,18 +81,28 @@ class MatrixRule(TensorRule):
             )
             out.copy_(self.accumulate(group, grad, states[-1]))
 
-        def whole(tensors: Tensor) -> Tensor:
-            return self.transform(group, tensors.reshape(-1, rows, columns)).view(tensors.shape)
+        scales = [
+            self.scale(group, outputs, rows if group["transposed"] else columns) if first.numel() else 1
+            for outputs in part_sizes(group, first.shape)
+        ]
 
-        scale = 1.0
+        def whole(tensors: Tensor) -> Tensor:
+            matrices = tensors.reshape(-1, rows, columns)
+            if len(scales) == 1:
+                return self.transform(group, matrices).view(tensors.shape)
+            parts = matrices.split(part_sizes(group, first.shape), 2 if group["transposed"] else 1)
+            for part, scale in zip(parts, scales, strict=True):
+                torch.mul(self.transform(group, part.contiguous()), scale / scales[0], out=part)
+            return matrices.view(tensors.shape)
+
         if first.numel():
             stack = _on_one_rank_each(stack, first, whole) if _cuts_matrices(group, first) else whole(stack)
-            scale = self.scale(group, *((columns, rows) if group["transposed"] else (rows, columns)))
+            self.rescale(group, _placed(stack, first), states)
         step.is_torn = True
         for param, state in zip(params, states, strict=True):
             for name, value in state.items():
                 self.store(step, group, param, value, name)
-        step.apply(params, list(stack), scale)
+        step.apply(params, list(stack), scales[0])
         step.is_torn = False
 
 
@@ -105,6 +118,7 @@ class MatrixOptimizer(Optimizer):
     """Its `_rule` is a `MatrixRule`, and groups with `use_muon=False` have AdamW."""
 
     _fixed_options: ClassVar[dict[str, Any]] = {"differentiable": False}
+    _omitted: ClassVar[dict[str, Any]] = Optimizer._omitted | {"split": None}
     _adamw = _AdamWGroup("Adam", torch.optim.AdamW, _ADAMW)
 
     def _rule_of(self, group: Group) -> Rule:
@@ -116,7 +130,7 @@ class MatrixOptimizer(Optimizer):
         try:
             for param in group["params"] if group["use_muon"] else ():
                 with blaming(self.param_groups, param):
-                    matrix_shape(group, param.shape)
+                    part_sizes(group, param.shape)
         except ValueError:
             self.param_groups.pop()
             raise
@@ -139,14 +153,28 @@ def matrix_shape(group: Group, shape: torch.Size) -> tuple[int, int]:
     return (shape[-2], shape[-1]) if group["stacked"] else (shape[0], shape[1:].numel())
 
 
+def part_sizes(group: Group, shape: torch.Size) -> list[int]:
+    """How many outputs each part of a matrix has."""
+    outputs, split = matrix_shape(group, shape)[bool(group["transposed"])], group.get("split")
+    if split is None:
+        return [outputs]
+    shares = [1] * min(split, outputs + 1) if isinstance(split, int) else split
+    if not (
+        isinstance(shares, list | tuple) and shares and all(isinstance(n, int) and n > 0 for n in shares)
+    ):
+        raise ValueError(f"split is {split!r}; it must be a number of parts, or their sizes")
+    if outputs % sum(shares):
+        raise ValueError(f"its {outputs} outputs cannot be cut as split={split!r} asks")
+    return [outputs // sum(shares) * share for share in shares]
+
+
 def _cuts_matrices(group: Group, param: Tensor) -> bool:
     dims = shards.sharded_dims(param) if is_sharded(param) else ()
     return any(not group["stacked"] or dim >= param.ndim - 2 for dim in dims)
 
 
-def _on_one_rank_each(stack: Tensor, param: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply a function to a stack of whole tensors, given a stack of shards that are cut as `param` is."""
-    from torch.distributed.tensor import Shard
+def _placed(stack: Tensor, param: Any) -> Any:
+    """A stack of shards that are cut as `param` is, as a DTensor if that is one."""
 
     def moved_up(placement: Any) -> Any:
         if not hasattr(placement, "dim"):
@@ -154,12 +182,18 @@ def _on_one_rank_each(stack: Tensor, param: Any, function: Callable[[Tensor], Te
         more = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
         return type(placement)(placement.dim % param.ndim + 1, **more)
 
-    mesh, shape = param.device_mesh, (len(stack), *param.shape)
-    as_param, by_tensor = [moved_up(placement) for placement in param.placements], [Shard(0)] * mesh.ndim
+    if not is_sharded(param):
+        return stack
+    placements = list(map(moved_up, param.placements))
+    return shards.from_local(stack, param.device_mesh, placements, (len(stack), *param.shape))
 
-    def exchange(part: Tensor, before: list[Any], after: list[Any]) -> Tensor:
-        result = shards.from_local(part, mesh, before, shape).redistribute(mesh, after)
-        return shards.shard_of(result, result)
 
-    own = exchange(stack, as_param, by_tensor)
-    return exchange(function(own) if len(own) else own, by_tensor, as_param)
+def _on_one_rank_each(stack: Tensor, param: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function to a stack of whole tensors, given such a stack of shards."""
+    from torch.distributed.tensor import Shard
+
+    placed, mesh = _placed(stack, param), param.device_mesh
+    by_tensor = placed.redistribute(mesh, [Shard(0)] * mesh.ndim)
+    own = shards.shard_of(by_tensor, by_tensor)
+    result = shards.from_local(function(own) if len(own) else own, mesh, by_tensor.placements, placed.shape)
+    return shards.shard_of(result, placed)

@@ -11,17 +11,17 @@ from torch.optim.optimizer import ParamsT
 
 from thalweg._compat import cpu_multiplies_bf16
 from thalweg._core import Format
-from thalweg._engine.state import Group, ParamState
-from thalweg._engine.step import Step
+from thalweg._engine.state import Group, ParamState, with_room_for_8_bits
 from thalweg._engine.tensors import working_dtype
 from thalweg.optim._matrix_rule import MatrixOptimizer, MatrixRule, matrix_shape
 from thalweg.optim._options import Shared
 
+Coefficients = Sequence[float] | Sequence[Sequence[float]]
 _ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
 _DTYPES = (None, "bfloat16", "float32")
 
 
-class _MuonRule(MatrixRule):
+class MuonRule(MatrixRule):
     def first_state(self, group: Group, param: Tensor) -> dict[str, Tensor]:
         matrix_shape(group, param.shape)
         return {"momentum_buffer": torch.zeros_like(param, dtype=working_dtype(param.dtype))}
@@ -36,7 +36,7 @@ class _MuonRule(MatrixRule):
         return grad.lerp(mean, group["momentum"]) if group["nesterov"] else mean
 
     def transform(self, group: Group, matrices: Tensor) -> Tensor:
-        return orthogonalise(matrices, group["ns_coefficients"], group["ns_steps"], group["eps"])
+        return orthogonalise(matrices, _coefficients(group), group["eps"])
 
     def scale(self, group: Group, outputs: int, inputs: int) -> float:
         if group["adjust_lr_fn"] == "match_rms_adamw":
@@ -48,8 +48,15 @@ class _MuonRule(MatrixRule):
         super().check(group)
         _check_options(group)
 
+    def check_before_step(self, group: Group) -> None:
+        _check_options(group)
+
     def differences(self, group: Group) -> list[str]:
-        return [f"{key}={group[key]!r}" for key in ("transposed", "maximize") if group[key]]
+        options = [f"{key}={group[key]!r}" for key in ("transposed", "split", "maximize") if group.get(key)]
+        return options + ["ns_coefficients for each step"] * _has_triples(group)
+
+    def as_saved(self, group: Group, param: Tensor, live: ParamState) -> ParamState:
+        return with_room_for_8_bits(param, live)
 
     def as_stock(self, param: Tensor, live: ParamState, dtype: torch.dtype | None = None) -> ParamState:
         return {"momentum_buffer": super().as_stock(param, live, dtype)["momentum_buffer"]}
@@ -67,6 +74,7 @@ class Muon(MatrixOptimizer, torch.optim.Muon):
         momentum: The momentum factor.
         nesterov: Use Nesterov momentum.
         ns_coefficients: The coefficients (a, b, c) of the Newton-Schulz iteration, which orthogonalizes.
+            It may be a list with one triple for each of `ns_steps`, as in Polar Express.
         eps: Guards the division by the momentum's norm against 0. In an AdamW group, it is AdamW's `eps`.
         ns_steps: The number of Newton-Schulz iterations.
         adjust_lr_fn: How the learning rate is scaled for a matrix with A outputs and B inputs. None or
@@ -78,6 +86,8 @@ class Muon(MatrixOptimizer, torch.optim.Muon):
             treats it as a convolution filter, flattened to (out, rest). A 3-D tensor needs one or the other;
             with more dimensions the default is a filter.
         transposed: The matrices are stored as (in, out), as in GPT-2's `Conv1D`.
+        split: Orthogonalize the parts of a fused matrix separately. Give the number of equal parts of its
+            outputs, such as 3 for QKV, or their relative sizes, such as (32, 8, 8). Usually set per group.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Linear(16, 2))
@@ -86,7 +96,7 @@ class Muon(MatrixOptimizer, torch.optim.Muon):
         >>> opt.step()
     """
 
-    _rule = _MuonRule(stock=torch.optim.Muon, eight_bit={"momentum_buffer": Format.signed8})
+    _rule = MuonRule(stock=torch.optim.Muon, eight_bit={"momentum_buffer": Format.bfloat16})
 
     def __init__(
         self,
@@ -95,7 +105,7 @@ class Muon(MatrixOptimizer, torch.optim.Muon):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        ns_coefficients: Coefficients = (3.4445, -4.7750, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -104,29 +114,40 @@ class Muon(MatrixOptimizer, torch.optim.Muon):
         use_muon: bool = True,
         stacked: bool | None = None,
         transposed: bool = False,
+        split: int | Sequence[int] | None = None,
         **shared: Unpack[Shared],
     ) -> None:
         self._set_up(locals())
 
-    def _new_step(self) -> Step:
-        for group in self.param_groups:
-            _check_options(group)
-        return super()._new_step()
+
+def _has_triples(group: Group) -> bool:
+    return any(isinstance(one, Sequence) for one in group["ns_coefficients"])
+
+
+def _coefficients(group: Group) -> Sequence[Sequence[float]]:
+    """Those of each step."""
+    given = group["ns_coefficients"]
+    return list(given) if _has_triples(group) else [given] * group["ns_steps"]
 
 
 def _check_options(group: Group) -> None:
     """Those that the engine does not read."""
     steps, coefficients = group["ns_steps"], group["ns_coefficients"]
+    triples = coefficients if _has_triples(group) else [coefficients]
     checks = {
         "momentum": (
             getattr(group["momentum"], "is_cuda", False) or 0 <= group["momentum"] <= 1,
             "in [0, 1]",
         ),
+        "muon_beta2": (0 <= group.get("muon_beta2", 0) < 1, "in [0, 1)"),
         "eps": (group["eps"] >= 0, "in [0, inf)"),
         "ns_steps": (isinstance(steps, int) and 0 <= steps < 100, "a whole number from 0 to 99"),
         "ns_coefficients": (
-            len(coefficients) == 3 and all(map(math.isfinite, coefficients)),
-            "three numbers",
+            (triples is not coefficients or len(triples) == steps)
+            and all(
+                hasattr(one, "__len__") and len(one) == 3 and all(map(math.isfinite, one)) for one in triples
+            ),
+            f"three numbers, or three for each of ns_steps={steps}",
         ),
         "adjust_lr_fn": (group["adjust_lr_fn"] in _ADJUSTMENTS, f"one of {_ADJUSTMENTS}"),
         "ns_dtype": (group["ns_dtype"] in _DTYPES, f"one of {_DTYPES}"),
@@ -145,29 +166,26 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if is_fast else torch.float32
 
 
-def orthogonalise(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
+def orthogonalise(x: Tensor, coefficients: Sequence[Sequence[float]], eps: float) -> Tensor:
     """Take a stack of matrices, which is overwritten. The Gram matrix is that of the shorter side.
 
     A step is X = (a + P)X, where P is a polynomial of the Gram matrix. If one side is twice the other or
     more, it is cheaper to work out the next P from this one, and apply both steps to X at once. In bf16 that
     is about as accurate as single steps, and three at once are not.
     """
-    a, b, c = coefficients
     x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=eps))
     tall = x.shape[1] > x.shape[2]
     in_pairs = max(x.shape[1:]) >= 2 * min(x.shape[1:])
-    while steps > 0:
+    steps = iter(coefficients)
+    for a, b, c in steps:
         gram = torch.bmm(x.mT, x) if tall else torch.bmm(x, x.mT)
         constant, polynomial = a, torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        steps -= 1
-        if in_pairs and steps > 0:
+        if in_pairs and (following := next(steps, None)) is not None:
+            next_a, next_b, next_c = following
             half = torch.baddbmm(gram, gram, polynomial, beta=a)
             gram = torch.baddbmm(half, polynomial, half, beta=a)
-            second = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-            constant, polynomial = (
-                a * a,
-                torch.baddbmm(polynomial, second, polynomial, beta=a).add_(second, alpha=a),
-            )
-            steps -= 1
+            second = torch.baddbmm(gram, gram, gram, beta=next_b, alpha=next_c)
+            constant = a * next_a
+            polynomial = torch.baddbmm(polynomial, second, polynomial, beta=next_a).add_(second, alpha=a)
         x = torch.baddbmm(x, *((x, polynomial) if tall else (polynomial, x)), beta=constant)
     return x

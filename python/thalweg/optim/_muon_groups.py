@@ -3,7 +3,7 @@
 import collections
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from thalweg._compat import Convolution
 from thalweg._model.wrappers import unwrapped, without_wrappers
 
+Split = int | tuple[int, ...] | None
 _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "matrix": ("Muon", {"use_muon": True, "stacked": False}),
     "transposed": ("Muon, stored (in, out)", {"use_muon": True, "stacked": False, "transposed": True}),
@@ -32,13 +33,15 @@ _OUTPUT_SIZES = "num_classes", "num_labels", "vocab_size"
 class MuonGroups(list[dict[str, Any]]):
     """Parameter groups. Printed, they show which parameters each has, with layers' numbers as `*`."""
 
-    def __init__(self, names: dict[str, dict[str, Tensor]], adamw: dict[str, Any]) -> None:
-        self._names = {_KINDS[kind][0]: own for kind, own in names.items() if own}
-        super().__init__(
-            {"params": list(own.values())} | _KINDS[kind][1] | ({} if _KINDS[kind][1]["use_muon"] else adamw)
-            for kind, own in names.items()
-            if own
-        )
+    def __init__(self, names: dict[tuple[str, Split], dict[str, Tensor]], adamw: dict[str, Any]) -> None:
+        self._names = {}
+        for (kind, split), own in names.items():
+            title, options = _KINDS[kind]
+            if split is not None:
+                title, options = f"{title}, split {split}", options | {"split": split}
+            if own:
+                self._names[title] = own
+                self.append({"params": list(own.values())} | options | ({} if options["use_muon"] else adamw))
 
     def __repr__(self) -> str:
         lines = []
@@ -62,6 +65,7 @@ def muon_groups(
     head: nn.Module | Iterable[nn.Module] | None = None,
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
+    split: Mapping[str, int | Sequence[int]] | None = None,
 ) -> MuonGroups:
     """Split a model's parameters into groups for `Muon`. Print the result to see the split.
 
@@ -78,12 +82,13 @@ def muon_groups(
             not say otherwise, each is taken as (out, in), or as a stack of those. Vectors and biases stay
             with AdamW.
         exclude: Patterns for those to give to AdamW, even if they are included.
+        split: Patterns for fused matrices, each with `Muon`'s `split`, such as `{"*.c_attn.weight": 3}`.
 
     Returns:
         A list of parameter groups, to pass to `Muon` as `params`.
 
     Raises:
-        ValueError: A pattern matches no parameter.
+        ValueError: A pattern matches no parameter, or one in `split` none of Muon's.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Linear(16, 2, bias=False))
@@ -121,10 +126,16 @@ def muon_groups(
         if kinds.setdefault(id(param), kind) != kind:  # The uses of a tied weight differ.
             kinds[id(param)] = "other"
 
-    names: dict[str, dict[str, Tensor]] = {kind: {} for kind in _KINDS}
+    splits: dict[int, Split] = {}
+    for pattern, parts in (split or {}).items():
+        if not (fused := [key for key in _matching(pattern, uses) if _KINDS[kinds[key]][1]["use_muon"]]):
+            raise ValueError(f"split has {pattern!r}, which matches none of Muon's matrices")
+        splits |= dict.fromkeys(fused, tuple(parts) if isinstance(parts, Sequence) else parts)
+
+    names: dict[tuple[str, Split], dict[str, Tensor]] = {(kind, None): {} for kind in _KINDS}
     for name, param in model.named_parameters():
         if param.requires_grad:
-            names[kinds[id(param)]][without_wrappers(name)] = param
+            names.setdefault((kinds[id(param)], splits.get(id(param))), {})[without_wrappers(name)] = param
     return MuonGroups(names, {} if adamw_lr is None else {"lr": adamw_lr})
 
 
@@ -132,7 +143,9 @@ def _matching(patterns: str | Iterable[str], uses: list[tuple[str, nn.Parameter]
     ids: set[int] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
-            raise TypeError(f"include and exclude take patterns for names; got a {type(pattern).__name__}")
+            raise TypeError(
+                f"include, exclude and split take patterns for names; got a {type(pattern).__name__}"
+            )
         if not (
             found := {
                 id(param) for name, param in uses if fnmatch.fnmatchcase(without_wrappers(name), pattern)

@@ -18,6 +18,7 @@ class Shared(TypedDict, total=False):
     capturable: bool
     differentiable: bool
     fused: bool | None
+    cautious_weight_decay: bool
     max_grad_norm: float | None
     state_bits: int
     master_weights: bool
@@ -26,7 +27,12 @@ class Shared(TypedDict, total=False):
     grad_norm_group: NormGroup
 
 
-OWN_DEFAULTS = {"max_grad_norm": None, "state_bits": 32, "master_weights": True}
+OWN_DEFAULTS = {
+    "cautious_weight_decay": False,
+    "max_grad_norm": None,
+    "state_bits": 32,
+    "master_weights": True,
+}
 DEFAULTS: dict[str, Any] = {
     "foreach": None,
     "maximize": False,
@@ -61,6 +67,10 @@ _OPTIONS = """\
         synchronization. The same fused kernel runs either way.
     foreach, capturable: Accepted for compatibility with PyTorch. They do not change the fused step.
 """
+_CAUTIOUS = """\
+    cautious_weight_decay: Decay only the weights that this step does not move away from 0 (Chen et al. 2025).
+        It needs decoupled weight decay. Can be set per parameter group.
+"""
 _DIFFERENTIABLE = """\
     differentiable: Let autograd differentiate through the step. This falls back to PyTorch's own step, so it
         needs an optimizer and options that PyTorch has.
@@ -84,6 +94,7 @@ def add_shared_arguments(optimizer: Any, fixed: dict[str, Any]) -> None:
         signature = optimizer.__init__.__signature__ = signature.replace(parameters=own)
     if optimizer.__doc__ is None:  # python -OO
         return
-    shared = _OPTIONS + (_DIFFERENTIABLE if "differentiable" in signature.parameters else "")
+    optional = {"cautious_weight_decay": _CAUTIOUS, "differentiable": _DIFFERENTIABLE}
+    shared = _OPTIONS + "".join(text for name, text in optional.items() if name in signature.parameters)
     text = inspect.cleandoc(optimizer.__doc__).replace("\nArgs:\n", f"\nArgs:\n{_PARAMS}", 1)
     optimizer.__doc__ = text.replace("\n\nExample:\n", f"\n{shared}\nExample:\n", 1)

@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from thalweg._engine.state import Group
 from thalweg.optim._adam import Adam, AdamW
+from thalweg.optim._ademamix import AdEMAMix
 from thalweg.optim._lion import Lion
 from thalweg.optim._options import Betas, Shared
 
@@ -154,6 +155,45 @@ class Lion8bit(Lion):
         **shared: Unpack[Shared],
     ) -> None:
         self._set_up(_translated(locals()))
+
+
+class AdEMAMix8bit(AdEMAMix):
+    """A replacement for `bitsandbytes.optim.AdEMAMix8bit`, which loads its checkpoints.
+
+    It has 8-bit state, but for the slow average in bf16, and stochastic rounding in place of master weights.
+    The paged form offloads its state. docs/switching.md has more.
+
+    Args:
+        lr, betas, alpha, t_alpha, t_beta3, eps, weight_decay: As for `AdEMAMix`.
+        is_paged: True stands for `offload="state"`.
+        min_8bit_size: Only the default is accepted.
+
+    Example:
+        >>> opt = thalweg.optim.AdEMAMix8bit(torch.nn.Linear(256, 256).parameters())
+    """
+
+    def __init__(  # type: ignore[misc]  # Two shared options have other defaults.
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        state_bits: int = 8,
+        master_weights: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None:
+        self._set_up(_translated(locals()))
+
+
+class PagedAdEMAMix8bit(_Paged, AdEMAMix8bit):
+    __doc__ = AdEMAMix8bit.__doc__ and AdEMAMix8bit.__doc__.replace("AdEMAMix8bit", "PagedAdEMAMix8bit")
 
 
 class PagedAdamW8bit(_Paged, AdamW8bit):

@@ -37,6 +37,9 @@ class Rule:
         """This reads options that are tensors on a GPU, so a step leaves it to the engine."""
         _core.check_group(self, group)
 
+    def check_before_step(self, group: Group) -> None:
+        """What the engine cannot check, and must be known before anything is written."""
+
     def needs_every_gradient(self, group: Group) -> str | None:
         """Why it cannot step in backward, if it cannot."""
         return None
@@ -72,9 +75,9 @@ class Rule:
             states[param] = new
         group["thalweg_format"] = current_format(group) if seed is None else (SEEDED, seed)
 
-    def is_saved(self, group: Group, live: ParamState) -> bool:
-        """Whether a parameter's state belongs in a state dict."""
-        return True
+    def as_saved(self, group: Group, param: Tensor, live: ParamState) -> ParamState:
+        """What a state dict holds of a parameter's state."""
+        return live
 
     def differences(self, group: Group) -> list[str]:
         """Name what makes this group's formula differ from the original's."""

@@ -24,7 +24,7 @@ class TensorRule(Rule):
 
     name: str | None = None
     eight_bit: dict[str, Format] = dataclasses.field(default_factory=dict)
-    """The states that may be 8-bit."""
+    """The states that `state_bits=8` narrows, and to what."""
     decays: ClassVar[bool] = False
     """Whether the engine is to apply the group's `weight_decay`, decoupled."""
 
@@ -44,20 +44,21 @@ class TensorRule(Rule):
         """The declared states. Where the host cannot know if the step is skipped, they are copies."""
         plain = {}
         for key, value in live.items():
-            if (name := key.removesuffix("_codes")) != key:
+            name = key.removesuffix("_codes")
+            if name != key and value.dtype == torch.bfloat16:
+                plain[name] = _beside(step, param, value).to(working_dtype(param.dtype))
+            elif name != key:
                 shard = torch.empty(local(value).shape, dtype=working_dtype(param.dtype), device=param.device)
                 step.stepper.kernels.core.decode(self.eight_bit[name], value, live[f"{name}_scales"], shard)
                 plain[name] = shards.placed_like(param, shard, param.shape)
-            elif (
-                isinstance(value, Tensor) and key not in ("step", "remainder") and not key.endswith("_scales")
-            ):
+            elif is_declared(key, value):
                 plain[key] = _beside(step, param, value, copy=step.skip is not None)
         return plain
 
     def store(self, step: Step, group: Group, param: Tensor, shard: Tensor, name: str) -> None:
         """Write a state's new local shard, unless the step is skipped."""
-        live, skip = step.state[param], None if step.skip is None else step.skip.to(param.device)
-        if name in live:
+        if name in (live := step.state[param]):
+            skip = None if step.skip is None else step.skip.to(param.device)
             stored = local(live[name])
             new = shard if skip is None else torch.where(skip != 0, _beside(step, param, stored), shard)
             if _is_offloaded(param, stored):
@@ -65,17 +66,31 @@ class TensorRule(Rule):
             else:
                 stored.copy_(new)
             return
+        self.encode(step, group, param, shard.to(working_dtype(param.dtype)).contiguous(), name)
+
+    def encode(
+        self, step: Step, group: Group, param: Tensor, values: Tensor, name: str, rows: slice | None = None
+    ) -> None:
+        """Likewise for a narrow state, or for some rows of it."""
+        live = step.state[param]
+        first = step.shards[id(param)][2] if is_sharded(param) else 0
+        scales = live.get(f"{name}_scales")
         step.stepper.kernels.core.encode(
-            shard.to(working_dtype(param.dtype)).contiguous(),
+            values,
             self.eight_bit[name],
-            live[f"{name}_codes"],
-            live[f"{name}_scales"],
+            rows_of(live[f"{name}_codes"], rows),
+            None if scales is None else rows_of(scales, rows),
             step=live["step"] + 1,
-            skip=skip,
+            skip=None if step.skip is None else step.skip.to(param.device),
             place=(step.places[id(param)] + (seed_of(group) or 0)) % 2**32,
-            first=step.shards[id(param)][2] if is_sharded(param) else 0,
+            first=first + (0 if rows is None else rows.start * values.shape[1:].numel()),
             state=list(self.eight_bit).index(name),
         )
+
+
+def rows_of(tensor: Tensor, rows: slice | None) -> Tensor:
+    """Of the local shard. None means all."""
+    return local(tensor) if rows is None else local(tensor)[rows]
 
 
 def _is_offloaded(param: Tensor, value: Tensor) -> bool:
@@ -90,20 +105,37 @@ def _beside(step: Step, param: Tensor, value: Tensor, *, copy: bool = False) -> 
     return shards.with_shard(value, step.stepper.kernels.combine([value], [1], shard))
 
 
+def is_declared(key: str, value: object) -> bool:
+    """Whether this entry of a parameter's state holds the values or the codes of one of the rule's own."""
+    return isinstance(value, Tensor) and key not in ("step", "remainder") and not key.endswith("_scales")
+
+
+def dense_gradient(step: Step, param: Tensor) -> Tensor:
+    """Its local shard as a plain tensor."""
+    grad: Any = step.gradients.get(id(param), param.grad) if step.gradients else param.grad
+    if type(grad) is not Tensor and type(grad := local(grad)) is not Tensor:
+        grad = grad.to(working_dtype(param.dtype), copy=True)
+    return grad  # type: ignore[no-any-return]
+
+
+def unscale(step: Step, group: Group, grad: Tensor) -> Tensor:
+    """In place: unscale and clip a copy of a gradient, and negate it for `maximize`."""
+    if step.grad_factor is not None:
+        grad.mul_(step.grad_factor.to(grad.device))
+    return grad.neg_() if group["maximize"] else grad
+
+
 def gradients_of(step: Step, group: Group, params: list[Tensor], *, copy: bool) -> Iterator[Tensor]:
-    """Each local shard of a batch in the working dtype: unscaled, clipped, and negated for `maximize`."""
-    dtype, factor, negates = working_dtype(params[0].dtype), step.grad_factor, bool(group["maximize"])
-    must_copy = factor is not None or negates or (copy and params[0].is_cuda)
-    is_indirect = step.gradients or is_sharded(params[0])
+    """Each local shard of a batch in the working dtype, and unscaled."""
+    dtype, changes = working_dtype(params[0].dtype), step.grad_factor is not None or group["maximize"]
+    must_copy = changes or (copy and params[0].is_cuda)
     for param in params:
-        grad: Any = local(step.gradients.get(id(param), param.grad)) if is_indirect else param.grad  # type: ignore[arg-type]
-        if must_copy or grad.dtype is not dtype or type(grad) is not Tensor:
+        grad = dense_gradient(step, param)
+        if must_copy or grad.dtype is not dtype:
             grad = grad.to(dtype, copy=True)
         elif copy:
             grad = copy_on_write(grad)
-        if factor is not None:
-            grad.mul_(factor.to(grad.device))
-        yield grad.neg_() if negates else grad
+        yield unscale(step, group, grad) if changes else grad
 
 
 def cut(params: list[Tensor], most: int, most_tensors: float = math.inf) -> Iterator[list[Tensor]]:

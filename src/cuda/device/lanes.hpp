@@ -80,6 +80,7 @@ struct TwoLanes {
   using Words = std::uint32_t;
   using Floats = float;
   static constexpr bool converts_fp16 = true;
+  static constexpr bool tests_all = false;
 
   THALWEG_INLINE static std::array<Words, parts> words(Halves low, Halves high) {
     return {__byte_perm(low.bits, high.bits, 0x5410), __byte_perm(low.bits, high.bits, 0x7632)};

@@ -173,8 +173,9 @@ class _Operators(TorchDispatchMode):
 
 
 def _run_backward(*args, **kwargs):
-    """A mode is off while it handles `backward`, and hooks need it on."""
-    with _Functions():
+    """A mode is off while it handles `backward`, and hooks need it on, but only once."""
+    is_on = any(isinstance(mode, _Functions) for mode in torch.overrides._get_current_function_mode_stack())
+    with contextlib.nullcontext() if is_on else _Functions():
         return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
 
