@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def _optimizers(bench: Bench, shape: str) -> Iterator[Call]:
     )
     stock = "PyTorch's fused AdamW"
     yield "`AdamW()` and its first step", lambda: makers[0]().step(), stock, lambda: makers[1]().step()
-    ours, theirs = (make() for make in makers)
+    ours, theirs = makers[0](), makers[1]()
     yield "`step`", ours.step, stock, theirs.step
     yield "`state_dict`", ours.state_dict, stock, theirs.state_dict
     yield "`stock_state_dict`", ours.stock_state_dict, stock, theirs.state_dict
@@ -72,12 +73,12 @@ def _optimizers(bench: Bench, shape: str) -> Iterator[Call]:
     each = {weight: torch.optim.AdamW([weight], fused=True) for weight in hooked.weights}
     for weight in hooked.weights:
         weight.register_post_accumulate_grad_hook(lambda own: (each[own].step(), each[own].zero_grad())[1])
-    yield (
-        "`step_in_backward`",
-        lambda: (early.backward(), in_backward.step()),
-        "an optimizer in each tensor's hook",
-        hooked.backward,
-    )  # type: ignore[func-returns-value]
+
+    def iteration() -> None:
+        early.backward()
+        in_backward.step()
+
+    yield "`step_in_backward`", iteration, "an optimizer in each tensor's hook", hooked.backward
 
 
 def _cloned(model: nn.Module) -> State:
@@ -120,7 +121,8 @@ def _averages(bench: Bench, shape: str) -> Iterator[Call]:
     groups = [{"params": [param]} for param in model]
     sawtooth = thalweg.SawtoothLR(optim.SGD(copy.deepcopy(groups)), 0.1, 0.01, 10)
     cyclic = torch.optim.lr_scheduler.CyclicLR(torch.optim.SGD(groups), 0.01, 0.1, cycle_momentum=False)
-    sawtooth.optimizer.step(), cyclic.optimizer.step()  # type: ignore[func-returns-value]
+    sawtooth.optimizer.step()
+    cyclic.optimizer.step()
     yield "`SawtoothLR.step`", sawtooth.step, "`CyclicLR`", cyclic.step
 
 
@@ -132,10 +134,11 @@ def _moved(model: nn.Module) -> State:
 
 
 def _mixed(states: list[State], shares: list[float]) -> State:
+    pairs = list(zip(shares, states, strict=True))
     return {
-        name: sum(share * state[name] for share, state in zip(shares, states, strict=True))
+        name: functools.reduce(torch.add, (share * state[name] for share, state in pairs))
         for name in states[0]
-    }  # type: ignore[misc]
+    }
 
 
 def _models(bench: Bench, shape: str, folder: Path) -> Iterator[Call]:
@@ -225,32 +228,48 @@ def _weights(bench: Bench, shape: str, folder: Path) -> Iterator[Call]:
         lambda: {k: v.clone() for k, v in load_file(paths[0]).items()},
     )
     out = folder / "out.safetensors"
-    averaged = functools.partial(average_checkpoints, paths, out, force=True, progress=False)
+    averaged = functools.partial(
+        average_checkpoints, paths, out, elementwise=True, force=True, progress=False
+    )
+
+    def save(state: State) -> None:
+        save_file(state, out)
+        with out.open("rb") as file:
+            os.fsync(file.fileno())
+
     yield (
         "`average_checkpoints`",
         averaged,
         "loading them all",
-        lambda: save_file(_mixed(list(map(load_file, paths)), [0.25] * 4), out),
+        lambda: save(_mixed(list(map(load_file, paths)), [0.25] * 4)),
     )
+
+    def score(state: State) -> float:
+        """It reads the weights, as loading them into a model would, and accepts every input."""
+        model.params.load_state_dict(state)
+        return 0
 
     def greedy() -> None:
         loaded = list(map(load_file, paths))
-        save_file([_mixed(loaded[:count], [1 / count] * count) for count in (2, 3, 4)][-1], out)
+        soups = (_mixed(loaded[:count], [1 / count] * count) for count in (2, 3, 4))
+        for state in itertools.chain(loaded, soups):
+            score(state)
+        save(state)
 
-    yield "A greedy soup", lambda: averaged(score=lambda state: 0.0), "loading them all", greedy
+    yield "A greedy soup", lambda: averaged(score=score), "loading them all", greedy
 
     (lean := optim.AdamW8bit(model.weights)).step()
     torch.save(lean.state_dict(), stored := folder / "optimizer.pt")
     load = f"import torch, safetensors.torch as st; s = [st.load_file(p) for p in {list(map(str, paths))}]; "
-    commands = {
+    commands: dict[str, tuple[Sequence[object], str]] = {
         "average": (
-            [*paths, "-o", out, "--force"],
+            [*paths, "-o", out, "--elementwise", "--force"],
             f"{load}st.save_file({{k: sum(x[k] for x in s) / 4 for k in s[0]}}, '{out}')",
         ),
         "project": (
             paths,
-            f"{load}d = torch.stack([torch.cat([v.flatten() for v in x.values()]) for x in s]).double(); d "
-            "@ d.T",
+            f"{load}d = torch.stack([torch.cat([v.flatten() for v in x.values()]) for x in s]).double()"
+            "; d @ d.T",
         ),
         "convert": (
             [stored, "-o", folder / "stock.pt", "--force"],

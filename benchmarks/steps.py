@@ -333,8 +333,8 @@ def layouts(bench: Bench) -> None:
         "Transposed": (side, side),
         "Transposed, rows of 1,001": (side * side // 1001, 1001),
     }
-    rows = [_matrix_row(bench, label, shape, (side, side)) for label, shape in shapes.items()]
-    print_table("The same on matrices, ms", ["Layout", "Thalweg", "Plain matrices", "Speed-up"], rows)
+    more = (_matrix_row(bench, label, shape, (side, side)) for label, shape in shapes.items())
+    print_table("The same on matrices, ms", ["Layout", "Thalweg", "Plain matrices", "Speed-up"], more)
 
 
 def _matrix_row(bench: Bench, label: str, shape: Shape, plain: Shape) -> Row:

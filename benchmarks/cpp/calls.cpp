@@ -24,7 +24,8 @@ void race(const char* name, const Call& ours, const char* peer, const Call& thei
     for (std::size_t side = 0; side < 2; ++side) {
       const auto start = std::chrono::steady_clock::now();
       (side == 0 ? ours : theirs)();
-      times[side][round] = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+      times[side][round] =
+          std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
     }
   }
   std::ranges::for_each(times, std::ranges::sort);
@@ -66,30 +67,42 @@ void run(std::size_t size, const std::string& path) {
     return optimizer;
   };
   const char* const loop = "one flat loop";
-  race("Optimizer, add and a step", [&] { make()->step(); }, loop, [&] { ByHand(w.size()).step(w, g); });
+  race(
+      "Optimizer, add and a step", [&] { make()->step(); }, loop, [&] { ByHand(w.size()).step(w, g); });
   const auto ours = make();
   ByHand theirs(w.size());
-  race("step", [&] { ours->step(); }, loop, [&] { theirs.step(w, g); });
+  race(
+      "step", [&] { ours->step(); }, loop, [&] { theirs.step(w, g); });
 
   const auto bytes = static_cast<std::streamsize>(w.size() * sizeof(float));
   const auto raw = [](Floats& values) { return reinterpret_cast<char*>(values.data()); };
-  race("save", [&] { ours->save(path); }, "a bare write", [&] {
-    std::ofstream(path + ".raw", std::ios::binary).write(raw(theirs.m), bytes).write(raw(theirs.v), bytes);
-  });
-  race("load", [&] { ours->load(path); }, "a bare read", [&] {
-    std::ifstream(path + ".raw", std::ios::binary).read(raw(theirs.m), bytes).read(raw(theirs.v), bytes);
-  });
+  race(
+      "save", [&] { ours->save(path); }, "a bare write",
+      [&] {
+        std::ofstream(path + ".raw", std::ios::binary)
+            .write(raw(theirs.m), bytes)
+            .write(raw(theirs.v), bytes);
+      });
+  race(
+      "load", [&] { ours->load(path); }, "a bare read",
+      [&] {
+        std::ifstream(path + ".raw", std::ios::binary).read(raw(theirs.m), bytes).read(raw(theirs.v), bytes);
+      });
 
   thalweg::Average& ema = ours->follow(thalweg::Ema{});
-  race("step with an EMA", [&] { ours->step(); }, "two flat loops", [&] {
-    theirs.step(w, g);
-    each(w, [&](std::size_t i) { other[i] += 0.01F * (w[i] - other[i]); });
-  });
-  race("applied", [&] { ema.applied([] {}); }, "store, copy and restore", [&] {
-    const Floats live = w;
-    std::ranges::copy(other, w.begin());
-    std::ranges::copy(live, w.begin());
-  });
+  race(
+      "step with an EMA", [&] { ours->step(); }, "two flat loops",
+      [&] {
+        theirs.step(w, g);
+        each(w, [&](std::size_t i) { other[i] += 0.01F * (w[i] - other[i]); });
+      });
+  race(
+      "applied", [&] { ema.applied([] {}); }, "store, copy and restore",
+      [&] {
+        const Floats live = w;
+        std::ranges::copy(other, w.begin());
+        std::ranges::copy(live, w.begin());
+      });
   const auto accumulate = [&] {
     for (std::size_t i = 0; i < tensors; ++i) {
       ours->accumulate(std::to_string(i), part(g, i));
@@ -101,23 +114,28 @@ void run(std::size_t size, const std::string& path) {
     std::ranges::copy(x, gradient.begin());
     return x[0];
   };
-  race("minimize", [&] { thalweg::minimize(objective, std::span(w), thalweg::Adam{}, {.max_steps = 5}); }, loop, [&] {
-    ByHand state(w.size());
-    Floats gradient(w.size());
-    for (int step = 0; step < 5; ++step) {
-      objective(w, gradient);
-      state.step(w, gradient);
-    }
-  });
+  race(
+      "minimize", [&] { thalweg::minimize(objective, std::span(w), thalweg::Adam{}, {.max_steps = 5}); },
+      loop,
+      [&] {
+        ByHand state(w.size());
+        Floats gradient(w.size());
+        for (int step = 0; step < 5; ++step) {
+          objective(w, gradient);
+          state.step(w, gradient);
+        }
+      });
 
   other[0] = g[1] = 7;
   thalweg::Plane plane({std::span(g)}, {std::span(other)}, {std::span(theirs.v)});
   const auto measure = [&]() -> thalweg::Metrics { return {{"loss", w[0]}}; };
-  race("Plane::evaluate", [&] { (void)plane.evaluate({std::span(w)}, measure, {.grid = 3}); }, loop, [&] {
-    for (int point = 0; point < 12; ++point) {
-      each(w, [&](std::size_t i) { w[i] = 0.2F * g[i] + 0.3F * other[i] + 0.5F * theirs.v[i]; });
-    }
-  });
+  race(
+      "Plane::evaluate", [&] { (void)plane.evaluate({std::span(w)}, measure, {.grid = 3}); }, loop,
+      [&] {
+        for (int point = 0; point < 12; ++point) {
+          each(w, [&](std::size_t i) { w[i] = 0.2F * g[i] + 0.3F * other[i] + 0.5F * theirs.v[i]; });
+        }
+      });
 }
 
 }  // namespace

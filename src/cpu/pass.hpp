@@ -13,6 +13,10 @@ template <class T, bool Interleaved>
 THALWEG_INLINE void add_samples(const Run& run, int count, std::int64_t at, const Values<T>& weights) {
   for (int s = 0; s < count; ++s) {
     auto* const average = static_cast<T*>(run.samples[s].average);
+    if (run.samples[s].share == 1) {  // Reading new memory first would fault each page in twice.
+      Plain<T, Interleaved>::store(average + at, weights);
+      continue;
+    }
     prefetch(average, at);
     Values<T> values = Plain<T, Interleaved>::load(average + at);
     for (std::size_t i = 0; i < values.size(); ++i) {

@@ -20,14 +20,13 @@ class Crc32 {
  public:
   void add(std::string_view bytes) {
     std::size_t i = 0;
-    for (; i + 8 <= bytes.size(); i += 8) {
-      std::uint64_t word = 0;
-      std::memcpy(&word, &bytes[i], 8);
-      word ^= state_;
-      state_ = 0;
-      for (std::size_t k = 0; k < 8; ++k) {
-        state_ ^= tables[7 - k][(word >> (8 * k)) & 0xff];
+    for (; i + tables.size() <= bytes.size(); i += tables.size()) {
+      std::uint32_t crc = 0;
+      for (std::size_t k = tables.size(); k-- > 0;) {  // Only the last four wait for the state.
+        const std::uint32_t carried = k < 4 ? state_ >> (8 * k) : 0;
+        crc ^= tables[tables.size() - 1 - k][(carried ^ static_cast<unsigned char>(bytes[i + k])) & 0xff];
       }
+      state_ = crc;
     }
     for (; i < bytes.size(); ++i) {
       state_ = (state_ >> 8) ^ tables[0][(state_ ^ static_cast<unsigned char>(bytes[i])) & 0xff];
@@ -37,7 +36,7 @@ class Crc32 {
 
  private:
   static constexpr auto tables = [] {
-    std::array<std::array<std::uint32_t, 256>, 8> result{};
+    std::array<std::array<std::uint32_t, 256>, 16> result{};
     for (std::uint32_t byte = 0; byte < 256; ++byte) {
       std::uint32_t crc = byte;
       for (auto& table : result) {

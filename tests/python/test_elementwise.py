@@ -52,6 +52,15 @@ def test_pieces_give_the_bits_of_whole_tensors(dtype, options, device, small_pie
     assert_identical(*([param.grad for param in params_of(one)] for one in runs))
 
 
+def test_a_long_8_bit_vector_is_cut_between_its_blocks(monkeypatch):
+    monkeypatch.setattr(_elementwise, "_BEST_WHOLE", range(0))
+    runs = [kind([parameter(torch.ones(2**20 + 77))], state_bits=8) for kind in (FlatAdamW, WholeAdamW)]
+    for optimizer in runs:
+        train(optimizer, 2)
+    assert "exp_avg_sq_scales" in snapshot(runs[0])[0]
+    assert_identical(*map(snapshot, runs))
+
+
 def test_small_tensors_share_a_piece_and_large_ones_are_cut(small_pieces):
     shapes = []
 

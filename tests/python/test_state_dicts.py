@@ -389,3 +389,23 @@ def test_master_weights_wait_for_a_cast_that_comes_after_loading(bits, dtype):
     if dtype == torch.bfloat16:
         assert_identical(snapshot(second), snapshot(first))
     assert ("remainder" in second.state[later.weight]) == (dtype == torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("step", torch.tensor(-1.0).double(), "its 'step' is"),
+        ("exp_avg", torch.zeros(4), "has shape"),
+        ("exp_avg", torch.zeros(5, dtype=torch.int32), "does not suit"),
+    ],
+)
+def test_the_last_of_many_alike_is_checked_too(key, value, message):
+    optimizer = optim.AdamW([parameter(torch.ones(size)) for size in (4, 4, 5)])
+    step(optimizer, 1.0, 2.0, 3.0)
+    assert [state["exp_avg"][0].item() for state in optimizer.state.values()] == pytest.approx(
+        [0.1, 0.2, 0.3]
+    )
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][2][key] = value
+    with pytest.raises(ValueError, match=f"parameter 2 .*{message}"):
+        optimizer.load_state_dict(saved)

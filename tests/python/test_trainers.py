@@ -44,7 +44,7 @@ def test_other_rules_resume_under_the_trainer(peer, tmp_path):
         torch.manual_seed(0)
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=70, **sizes)).bfloat16()
-        params = optim.muon_groups(model) if peer.name == "muon" else model.parameters()
+        params = optim.muon_groups(model) if "muon" in peer.name else model.parameters()
         optimizer = peer.ours(params, **peer.options, max_grad_norm=0.5, state_bits=8)
         rows = [{"input_ids": row, "labels": row} for row in torch.randint(70, (12, 8))]
         arguments = transformers.TrainingArguments(

@@ -8,7 +8,7 @@ import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -28,6 +28,7 @@ from thalweg._engine.state import Group, ParamState
 from thalweg._engine.tensors import is_sharded, realign
 
 _FAULTS = _core.ParameterError, _core.StalledError
+_SMALL = 1 << 16
 
 
 class Rule(Protocol):
@@ -150,7 +151,7 @@ class Step:
     state: dict[Tensor, ParamState]
     averages: list[Accumulators]
     groups: list[Group] = dataclasses.field(default_factory=list)
-    rules: list[Rule] = dataclasses.field(default_factory=list)
+    rules: Sequence[Rule] = dataclasses.field(default_factory=list)
     """One for each group."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     grad_scale: Tensor | None = None
@@ -300,13 +301,32 @@ class Step:
                 return found
             for _, param in found.without_gradient:
                 self.gradients[id(param)] = shards.shard_of(param.grad, param).resolve_conj().resolve_neg()
+            fresh: dict[tuple[Any, ...], ParamState] = {}
             for number, param in found.unconverted:
+                if (kind := self._kind_if_fresh(number, param)) in fresh:
+                    self.state[param] = {key: value.clone() for key, value in fresh[kind].items()}
+                    continue
                 self._initialize(number, param)
+                if kind:
+                    fresh[kind] = self.state.get(param, {})
             for number, index in found.unfit_averages:
                 param = self.averages[number].params[index]
                 realign(param)
                 self.averages[number].fit(index)
         raise _core.ParameterError("its state or average is not dense tensors on its own device", param)
+
+    def _kind_if_fresh(self, number: int, param: Tensor) -> tuple[Any, ...]:
+        """Small parameters of one kind start with equal state, which is quicker to copy than to work out."""
+        if (
+            type(param) is not torch.nn.Parameter
+            or self.state.get(param)
+            or self.rules[number].name is None
+            or self.stepper.memory.offload
+            or param.numel() > _SMALL
+            or param.data_ptr() % param.itemsize
+        ):
+            return ()
+        return number, param.dtype, param.device, param.shape, param.stride()
 
     def _initialize(self, number: int, param: Tensor) -> None:
         realign(param)

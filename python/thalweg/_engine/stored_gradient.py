@@ -149,8 +149,8 @@ class StoredGradient(Tensor):
         else:
             raise RuntimeError("this 8-bit or offloaded gradient cannot be cast or moved: use a clone()")
 
-    def share_memory_(self) -> Tensor:  # type: ignore[override]
-        return self.dense().share_memory_()  # type: ignore[no-untyped-call, no-any-return]
+    def share_memory_(self) -> Tensor:
+        return self.dense().share_memory_()  # type: ignore[no-any-return]
 
     def __dlpack__(self, **options: Any) -> Any:
         raise BufferError("an 8-bit or offloaded gradient has no dense memory to share: use a clone()")
@@ -211,7 +211,7 @@ def _on_dense_copies(func: Any, args: Any, kwargs: Any) -> Any:
     result = func(*dense_args, **dense_kwargs)
     for work in _compat.tree_leaves(result) if is_collective else ():
         if isinstance(work, torch.ScriptObject):
-            work.wait()
+            work.wait()  # type: ignore[attr-defined]
     for store in stores:
         store.write(wholes[store])
         if func.name().endswith("zero_"):

@@ -35,7 +35,9 @@ def exported(
     replaced = {id(tensor): shard for tensor, shard in values}
 
     def copy_of(tensor: Tensor) -> Tensor:
-        shard = replaced.get(id(tensor), local(tensor)).detach()
+        shard = replaced[id(tensor)] if id(tensor) in replaced else local(tensor).detach()
+        if not (dtype or on_cpu or is_sharded(tensor)) and shard.dtype is tensor.dtype:
+            return shard.clone()
         device = "cpu" if on_cpu and not is_sharded(tensor) else tensor.device
         return shards.with_shard(
             tensor, shard.to(device, dtype if dtype and is_dense(shard) else tensor.dtype, copy=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from thalweg._engine.kernels import Kernels
 from thalweg._model.roles import Role, same_bits
-from thalweg._threads import in_order
+from thalweg._threads import BRIEF_ELEMENTS, in_order
 from thalweg.checkpoints.formats.checkpoint import Checkpoint, CheckpointError, Entry
 
 PIECE = 1 << 19  # Elements. Long enough to hide Python's overhead, and near the size of a core's cache.
@@ -105,7 +105,7 @@ def each_piece(
             local.worker = _Worker()
         return use(*piece[:2], local.worker.piece(*piece))
 
-    return in_order(work, _pieces(columns))
+    return in_order(work, _pieces(columns), lambda piece: piece[2] <= BRIEF_ELEMENTS)
 
 
 def _pieces(columns: Sequence[Column]) -> Iterator[tuple[Column, int, int]]:

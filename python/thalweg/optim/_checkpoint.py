@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -83,6 +84,23 @@ def decoded(
     }
 
 
+_FORM = operator.attrgetter("dtype", "device", "layout", "requires_grad")
+
+
+def _kind_of(group: Group, param: Tensor, saved: ParamState) -> tuple[Any, ...]:
+    """If one parameter's state needs no converting, neither does another's of this kind. It may have none."""
+    if type(param) is not torch.nn.Parameter or param.is_complex() or "step" not in saved:
+        return ()
+    shape = param.shape
+    kind = [id(group), len(shape), _FORM(param), shape if group["state_bits"] == 8 else None]
+    for key, value in saved.items():
+        if type(value) is not Tensor or key.endswith("_scales"):  # The values of scales show their version.
+            return ()
+        own = value.shape
+        kind += key, _FORM(value), own == shape or (own and (own, shape))
+    return tuple(kind)
+
+
 @dataclasses.dataclass
 class Load:
     """The two hooks of one `load_state_dict`. They keep the state away from PyTorch, which would cast it."""
@@ -114,17 +132,25 @@ class Load:
         # For each parameter: its group's index, its saved state, and that as it is to be held.
         self._found: list[tuple[int, Tensor, ParamState, ParamState | None]] = []
         self._live: set[int] = set()
-        others = dict(state_dict["state"])
+        others, ready = dict(state_dict["state"]), set[tuple[Any, ...]]()
         for key, (index, param) in _params(live, saved).items():
-            if given := others.pop(key, None):
-                loaded = self._loaded(optimizer, groups[index], param, given)
-                # Beside state that it will replace, a converted copy is only a check, and is made again
-                # later. Not so in pinned memory, which could run out then.
-                old = optimizer.state.get(param, {})
-                self._live.update(id(value) for key, value in given.items() if value is old.get(key))
-                self._found.append(
-                    (index, param, given, None if old and not self.stepper.memory.offloads(param) else loaded)
-                )
+            if not (given := others.pop(key, None)):
+                continue
+            old = optimizer.state.get(param, {})
+            self._live |= set(map(id, given.values())).intersection(map(id, old.values()))
+            if (kind := _kind_of(groups[index], param, given)) in ready and 0 <= given[
+                "step"
+            ].item() <= 2**53:
+                self._found.append((index, param, given, dict(given)))
+                continue
+            loaded = self._loaded(optimizer, groups[index], param, given)
+            is_as_given = loaded.keys() == given.keys() and all(loaded[name] is given[name] for name in given)
+            if is_as_given and kind and self.rule_of(groups[index]).name and not self.stepper.memory.offload:
+                ready.add(kind)
+            # Beside state that it will replace, a converted copy is only a check, and is made again later.
+            # Not so in pinned memory, which could run out then.
+            is_kept = is_as_given or not old or self.stepper.memory.offloads(param)
+            self._found.append((index, param, given, loaded if is_kept else None))
         return {**state_dict, "state": others, "param_groups": groups}
 
     def put_back(self, optimizer: Optimizer) -> None:
@@ -143,6 +169,8 @@ class Load:
 
     def _is_the_callers(self, key: str, value: Any, saved: ParamState) -> bool:
         """Not if it is this optimizer's own, and was loaded in place."""
+        if value is saved.get(key):
+            return isinstance(value, Tensor) and id(value) not in self._live
         if _foreign.is_of_bitsandbytes(saved):
             return isinstance(value, Tensor) and value.is_floating_point()  # It may be, under another key.
         source = saved.get(key, saved.get(key.removesuffix("_codes")))

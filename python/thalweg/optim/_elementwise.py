@@ -15,7 +15,7 @@ from thalweg._engine.state import Group
 from thalweg._engine.step import Step
 from thalweg._engine.tensors import is_capturing, is_sharded, local, working_dtype
 from thalweg.optim._probe import check_elementwise
-from thalweg.optim._tensor_rule import cut, dense_gradient, is_declared, rows_of, unscale
+from thalweg.optim._tensor_rule import cut, dense_gradient, is_declared, rows_of, scales_of, unscale
 from thalweg.optim._users_rule import Update, UsersRule
 
 _ON_GPU, _EAGER, _COMPILED = 1 << 24, 1 << 19, 1 << 20
@@ -45,7 +45,7 @@ class _Piece(NamedTuple):
     weights: list[Tensor]
     grads: list[Tensor]
     out: Tensor
-    count: Tensor
+    step: Tensor
 
     def parts(self, flat: Tensor) -> Iterator[Tensor]:
         return map(Tensor.view_as, flat.split_with_sizes(list(map(Tensor.numel, self.weights))), self.weights)
@@ -123,7 +123,7 @@ class ElementwiseRule(UsersRule):
             return [None]
         if not params[0].is_cuda:
             return torch.stack(counts).tolist()
-        known = [self.memo.counts.get(id(param), (None, 0, None)) for param in params]
+        known = [self.memo.counts.get(id(param), (param, 0, None)) for param in params]
         if all(
             old is new and version == version_of(new)
             for (old, version, _), new in zip(known, counts, strict=True)
@@ -203,9 +203,8 @@ class ElementwiseRule(UsersRule):
                 state[name] = joined(column(key), copy=step.skip is not None)
                 continue
             state[name] = next(rooms)
-            for codes, scales, part in zip(
-                column(key), column(f"{name}_scales"), piece.parts(state[name]), strict=True
-            ):
+            for live, codes, part in zip(lives, column(key), piece.parts(state[name]), strict=True):
+                scales = scales_of(first, live[f"{name}_scales"], piece.rows)
                 kernels.core.decode(self.eight_bit[name], codes, scales, part)
 
         self._call(group, weight, grad, state, piece)
@@ -227,11 +226,11 @@ class ElementwiseRule(UsersRule):
         version = version_of(weight)
         # PyTorch would compile again for one element, and for each kind of view.
         if self.memo.compiled_for is None or len(weight) == 1:
-            _update_piece(self.update, weight, grad, piece.out, state, piece.count, group)
+            _update_piece(self.update, weight, grad, piece.out, state, piece.step, group)
         else:
             tensors = map(Tensor.detach, (weight, grad, piece.out))
             state = {name: value.detach() for name, value in state.items()}
-            _compiled(self.memo.compiled_for)(self.update, *tensors, state, piece.count, group)
+            _compiled(self.memo.compiled_for)(self.update, *tensors, state, piece.step, group)
         if version_of(weight) != version:
             raise ValueError("update() wrote to the weight; it must return the direction instead")
 

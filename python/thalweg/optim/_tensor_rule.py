@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from thalweg._compat import copy_on_write, is_under_fsdp1
-from thalweg._core import Format
+from thalweg._core import BLOCK_SIZE, Format
 from thalweg._engine import shards, state
 from thalweg._engine.seed import seed_of
 from thalweg._engine.state import Group, ParamState
@@ -74,12 +74,11 @@ class TensorRule(Rule):
         """Likewise for a narrow state, or for some rows of it."""
         live = step.state[param]
         first = step.shards[id(param)][2] if is_sharded(param) else 0
-        scales = live.get(f"{name}_scales")
         step.stepper.kernels.core.encode(
             values,
             self.eight_bit[name],
             rows_of(live[f"{name}_codes"], rows),
-            None if scales is None else rows_of(scales, rows),
+            scales_of(param, live[f"{name}_scales"], rows) if f"{name}_scales" in live else None,
             step=live["step"] + 1,
             skip=None if step.skip is None else step.skip.to(param.device),
             place=(step.places[id(param)] + (seed_of(group) or 0)) % 2**32,
@@ -91,6 +90,13 @@ class TensorRule(Rule):
 def rows_of(tensor: Tensor, rows: slice | None) -> Tensor:
     """Of the local shard. None means all."""
     return local(tensor) if rows is None else local(tensor)[rows]
+
+
+def scales_of(param: Tensor, scales: Tensor, rows: slice | None) -> Tensor:
+    """Those of these rows. A vector's must start at a block."""
+    if rows is None or param.ndim > 1:
+        return rows_of(scales, rows)
+    return scales[:, rows.start // BLOCK_SIZE : rows.stop // BLOCK_SIZE]
 
 
 def _is_offloaded(param: Tensor, value: Tensor) -> bool:

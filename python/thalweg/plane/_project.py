@@ -10,7 +10,7 @@ from thalweg import _core
 from thalweg._landscape import Position
 from thalweg._model.roles import same_bits
 from thalweg._progress import progress_bar
-from thalweg._threads import in_order
+from thalweg._threads import BRIEF_ELEMENTS, in_order
 from thalweg.checkpoints import Checkpoint
 
 Slice = tuple[str, int, int]
@@ -85,4 +85,4 @@ def _run(
                     raise
         return projector
 
-    return in_order(run, tasks)
+    return in_order(run, tasks, lambda task: all(stop - start <= BRIEF_ELEMENTS for _, start, stop in task))

@@ -82,6 +82,8 @@ def rename_like(names: Collection[str], wanted: Collection[str], *, prefixes: bo
     With `prefixes`, either side may have a first part that the other lacks, as `transformer.h.0` is a base's
     `h.0`.
     """
+    if set(names) <= set(wanted):
+        return {name: name for name in names}
     by_spelling = {_spelling(name): name for name in wanted} | {name: name for name in wanted}
 
     def attempt(add: str, remove: str) -> dict[str, str]:
