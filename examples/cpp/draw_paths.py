@@ -17,7 +17,7 @@ def main() -> None:
     table = np.genfromtxt(args.csv, delimiter=",", names=True, dtype="U20,U20,f8,f8,f8")
     functions = list(dict.fromkeys(table["function"]))
     rules = [name for name in dict.fromkeys(table["series"]) if name not in ("grid", "minimum")]
-    colours = [*colormaps["tab10"](range(10)), *colormaps["Dark2"]([5, 3, 0])]
+    colours = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])[: len(rules)]
 
     figure = Figure(figsize=(13, 3.9), layout="constrained")
     for column, function in enumerate(functions):
@@ -34,13 +34,13 @@ def main() -> None:
             linewidths=0.6,
             linestyles="solid",
         )
-        for rule, colour in zip(rules, colours, strict=False):
+        for rule, colour in zip(rules, colours, strict=True):
             path = rows[rows["series"] == rule]
             axes.plot(path["x"], path["y"], color=colour, linewidth=1.2, label=rule if column == 0 else None)
         axes.set(xlim=grid["x"][0, [0, -1]], ylim=grid["y"][[0, -1], 0])
         minimum = rows[rows["series"] == "minimum"]
         axes.plot(path["x"][0], path["y"][0], "ko", minimum["x"], minimum["y"], "k*", markersize=8)
-    figure.legend(loc="outside lower center", ncols=len(rules), frameon=False)
+    figure.legend(loc="outside lower center", ncols=math.ceil(len(rules) / 2), frameon=False)
     figure.savefig(args.picture, dpi=110)
 
 

@@ -130,10 +130,9 @@ Found Reader::read_piece(nb::handle step, const nb::list& params, nb::handle upd
   }
   std::vector<std::pair<std::uint32_t, std::size_t>> chosen;  // The id, and the place in `params`.
   for (std::size_t i = 0; i < params.size(); ++i) {
-    const auto same =
-        std::ranges::equal_range(by_object_, params[i].ptr(), {}, [](auto& one) { return one.first; });
-    for (const auto& [object, id] : same) {
-      chosen.emplace_back(id, i);
+    auto same = std::ranges::lower_bound(by_object_, std::pair(params[i].ptr(), std::uint32_t{0}));
+    for (; same != by_object_.end() && same->first == params[i].ptr(); ++same) {
+      chosen.emplace_back(same->second, i);
     }
   }
   std::ranges::sort(chosen);

@@ -14,6 +14,8 @@ extern const Index threadIdx, blockIdx;
 extern "C" {
 void* memcpy(void*, const void*, std::size_t);
 double pow(double, double);
+double exp(double);
+double log(double);
 double sqrt(double);
 double fabs(double);
 double fma(double, double, double);
@@ -85,7 +87,7 @@ template void reduce<PhaseVariant{core::Phase::updates, by_row, false, true}>(co
 template void reduce<PhaseVariant{core::Phase::distances, narrow, false, true}>(const ReductionArguments&);
 template void reduce<PhaseVariant{core::Phase::distances, strided, false, true, true}>(
     const ReductionArguments&);
-template void convert<DType::float32, Format::signed8, true>(const ConvertArguments&);
+template void convert<DType::float32, Format::signed8, core::Conversion::encode, 4>(const ConvertArguments&);
 template void upload(const SmallUpload&);
 
 }  // namespace thalweg::cuda

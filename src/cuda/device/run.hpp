@@ -33,6 +33,7 @@ THALWEG_INLINE T widened(Stored<D> stored) {
 
 /// One of a gradient's 8-bit codes.
 THALWEG_INLINE float decoded(std::uint8_t code, float scale) {
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): the sign is meant to spread
   const auto lane = static_cast<std::uint16_t>(static_cast<std::int8_t>(code));
   return formats::SignedBlocks::decode<formats::OneLane>(lane, formats::Grid::of(scale))[0];
 }
