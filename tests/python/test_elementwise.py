@@ -1,6 +1,7 @@
 """A user's rule in flat pieces. test_peers.py has what it shares with the other rules."""
 
 import copy
+import time
 from typing import ClassVar
 
 import pytest
@@ -39,6 +40,7 @@ def assorted(device="cpu", dtype=torch.float32):
     ("dtype", "options"),
     [
         (torch.float32, {"maximize": True}),
+        (torch.float64, {"state_bits": 8}),
         (torch.bfloat16, {"state_bits": 8, "max_grad_norm": 1.0}),
         (torch.bfloat16, {"state_bits": 8, "master_weights": False, "offload": "state"}),
     ],
@@ -88,6 +90,11 @@ def test_small_tensors_share_a_piece_and_large_ones_are_cut(small_pieces):
         (lambda w, g, s: g * s["start"].norm(), "on other elements"),
         (lambda w, g, s: g / g.std() if s["step"] > 100 else g, "on other elements"),
         (lambda w, g, s: g + 1e-4 * w * (w.ndim > 1), "on the tensor's shape"),
+        (lambda w, g, s: torch.where(g.isfinite().all(), g, 0), "on other elements"),
+        (lambda w, g, s: g / g.std() if s["step"] % 3 == 0 else g, "on other elements"),
+        (lambda w, g, s: g + w * (w.numel() > 10_000), "on the tensor's shape"),
+        (lambda w, g, s: g + w * (w.ndim > 0), "on the tensor's shape"),
+        (lambda w, g, s: g + time.perf_counter() % 1, "outside `state`"),
         (lambda w, g, s: g / g.numel(), "on the tensor's shape"),
         (lambda w, g, s: g.sum(), "must return a floating-point tensor"),
         (lambda w, g, s: w.mul_(0.9), "wrote to the weight"),
@@ -132,6 +139,18 @@ def test_noise_is_allowed_and_a_norm_that_is_switched_on_later_is_not():
     optimizer.param_groups[0]["normalize"] = True
     with pytest.raises(ValueError, match="on other elements"):
         optimizer.step()
+
+
+def test_a_schedule_may_end_and_a_later_mistake_is_named():
+    class Rule(optim.Custom):
+        elementwise = True
+
+        def update(self, weight, grad, state, group):
+            return [grad, grad, grad.sum()][int(state["step"]) - 1]
+
+    train(optimizer := Rule(assorted()), 2)
+    with pytest.raises(ValueError, match="must return a tensor of the weight's shape"):
+        train(optimizer, 1)
 
 
 def test_it_compiles_once_whatever_the_shapes(small_pieces):

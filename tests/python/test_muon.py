@@ -5,6 +5,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 from forms import assert_identical, parameter, snapshot, step
 from peers import PlainNorMuon, assert_on_path, by_singular_values, params_of, train
@@ -103,15 +108,17 @@ def test_groups_take_a_split_which_outlasts_a_checkpoint_without_one():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_distributed_checkpoint_of_8_bit_momentum_still_loads(tmp_path):
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_distributed_checkpoint_of_8_bit_momentum_still_loads(is_flat, tmp_path):
     stored = torch.load(Path(__file__).parents[1] / "fixtures/more-rules-2.pt", weights_only=True)["muon"]
-    dcp.save({"state": stored["state_dict"]["state"]}, checkpoint_id=tmp_path)
-    direct, through = (optim.Muon([parameter(stored["weights"])], state_bits=8) for _ in range(2))
+    model, old = nn.ParameterDict({"w": parameter(stored["weights"])}), stored["state_dict"]["state"][0]
+    direct, through = optim.Muon([parameter(stored["weights"])]), optim.Muon(model.parameters(), state_bits=8)
     direct.load_state_dict(stored["state_dict"])
-    train(through, 1)
-    live = through.state_dict()
-    dcp.load({"state": live["state"]}, checkpoint_id=tmp_path)
-    through.load_state_dict(live)
+    dcp.save({f"state.w.{key}": value for key, value in old.items()}, checkpoint_id=tmp_path)
+    options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
+    live = get_optimizer_state_dict(model, through, options=options)
+    dcp.load({key: value for key, value in live.items() if key.startswith("state")}, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, through, live, options=options)
     assert_identical(through.state_dict()["state"], direct.state_dict()["state"])
 
 
@@ -158,7 +165,7 @@ def test_what_the_engine_cannot_address_goes_to_pytorch():
         ((2, 3, 4), {}, "stacked=True"),
         ((2, 2), {"ns_steps": 100}, "ns_steps is 100"),
         ((2, 2), {"ns_coefficients": [(1, 2, 3)] * 4}, "three for each of ns_steps=5"),
-        ((8, 2), {"split": 3}, "its 8 outputs cannot be cut as split=3"),
+        ((8, 2), {"split": 3}, "8 outputs cannot be cut as split=3"),
         ((8, 2), {"split": (8, 0)}, "it must be a number of parts"),
         ((2, 2), {"adjust_lr_fn": "rms"}, "adjust_lr_fn is 'rms'"),
         ((2, 2), {"weight_decay": -1}, "weight_decay is -1"),

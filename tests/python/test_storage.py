@@ -250,7 +250,7 @@ def test_small_tensors_short_rows_and_vectors_keep_float32_state(shape):
         ("Adam", {"amsgrad": True}, (18, 10.03)),
         ("RMSprop", {"centered": True}, (14, 13)),
         ("NAG", {}, (10, 9)),
-        ("Muon", {}, (10, 7)),
+        ("Muon", {}, (10, 7.03)),
         ("AdEMAMix", {}, (18, 9.06)),
         ("AdamWScheduleFree", {}, (14, 10.03)),
         ("Prodigy", {}, (22, 15.06)),

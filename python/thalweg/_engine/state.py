@@ -125,9 +125,9 @@ def with_room_for_8_bits(param: Tensor, state: ParamState) -> ParamState:
     Up to format 2 it was 8-bit. A distributed checkpoint is loaded into the live state's keys and dtypes, so
     such a one arrives as bf16 codes with scales that are not 0.
     """
-    if f"{_ONCE_8_BIT}_codes" not in state:
+    if f"{_ONCE_8_BIT}_codes" not in state or f"{_ONCE_8_BIT}_scales" in state:
         return state
-    return {f"{_ONCE_8_BIT}_scales": _zero_scales(param)} | state
+    return state | {f"{_ONCE_8_BIT}_scales": _zero_scales(param)}
 
 
 def checked_counter(name: str, value: Any) -> float:
@@ -217,8 +217,12 @@ def _take(state: ParamState, name: str, param: Tensor) -> _Encoded:
     scales = _checked(f"{name}_scales", _require(state, f"{name}_scales"), _core.blocks(param.shape), param)
     if form is Format.bfloat16 and scales.dtype == _DTYPES[Format.scales] and name == _ONCE_8_BIT:
         del state[f"{name}_scales"]
-        is_8_bit = local(scales).view(torch.int32).any()
-        return _Encoded(Format.signed8, codes.to(torch.int8), scales) if is_8_bit else _Encoded(form, codes)
+        is_8_bit = not is_capturing(param) and local(scales).view(torch.int32).any()
+        return (
+            _Encoded(Format.signed8, codes.to(torch.int8), scales)
+            if is_8_bit
+            else _Encoded(form, codes, scales)
+        )
     if form is None or not _TRAITS[form].blocked or scales.dtype != _DTYPES[Format.scales]:
         raise ValueError(
             f"its '{name}_codes' and scales are {codes.dtype} and {scales.dtype}, not 8-bit and float32: "
@@ -267,7 +271,11 @@ def _recoded(found: _Encoded, form: Format | None, param: Tensor) -> _Encoded:
     plain = Format.float64 if param.dtype == torch.float64 else Format.float32
     source, target = (plain if each is None else each for each in (found.format, form))
     values = local(found.values).to("cpu", _DTYPES[source])
-    scales = None if found.scales is None else local(found.scales).cpu().contiguous()
+    scales = (
+        local(found.scales).cpu().contiguous()
+        if found.scales is not None and _TRAITS[source].blocked
+        else None
+    )
     new_values = torch.empty(values.shape, dtype=_DTYPES[target], device="cpu")
     new_scales = None
     if _TRAITS[target].blocked:

@@ -49,8 +49,7 @@ def export(optimizer: Optimizer, state_dict: StateDict, rule_of: RuleOf) -> None
         states[key] = {name: _exported(name, value) for name, value in live.items()}
         if (seed := seed_of(groups[index])) is not None and has_other_ranks and not is_sharded(param):
             states[key].setdefault("noise_seed", seed)  # It may be inside ZeRO.
-        states[key] = rule_of(groups[index]).as_saved(groups[index], param, states[key])
-        if not states[key]:
+        if not rule_of(groups[index]).is_saved(groups[index], live):
             del states[key]
 
 

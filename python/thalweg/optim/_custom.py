@@ -114,4 +114,4 @@ class Custom(Optimizer):
 
     @functools.cached_property
     def _memo(self) -> Memo:
-        return Memo(self.default_options, compiled_for=type(self) if self._compiles else None)
+        return Memo(compiled_for=type(self) if self._compiles else None)

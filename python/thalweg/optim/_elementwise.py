@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from thalweg.optim._users_rule import Update, UsersRule
 
 _ON_GPU, _EAGER, _COMPILED = 1 << 24, 1 << 19, 1 << 20
 """A piece's elements. On the CPU it should stay in the cache, along with any temporaries."""
+_NOT_THE_RULES = "params", "param_names", "lr", "initial_lr", "thalweg_format", "skipped_steps"
 _BEST_WHOLE = range(1 << 16, 1 << 22)
 """Without `compile`, copying such a CPU tensor into pieces costs more than it saves."""
 
@@ -28,7 +29,6 @@ _BEST_WHOLE = range(1 << 16, 1 << 22)
 class Memo:
     """What an optimizer keeps from one step to the next."""
 
-    options: Iterable[str]
     compiled_for: type | None
     checked: set[tuple[Any, ...]] = dataclasses.field(default_factory=set)
     scratch: dict[tuple[torch.dtype, int], Tensor] = dataclasses.field(default_factory=dict)
@@ -100,20 +100,14 @@ class ElementwiseRule(UsersRule):
 
     def check_before_step(self, group: Group) -> None:
         """Once for a group, and again if any of its options is switched on or off."""
-        values = map(group.get, self.memo.options)
-        key = (
-            id(group),
-            *(
-                one if isinstance(one, str | None) else isinstance(one, int | float) and bool(one)
-                for one in values
-            ),
-        )
-        if key not in self.memo.checked and group["params"] and not is_capturing(group["params"][0]):
+        options = {key: value for key, value in group.items() if key not in _NOT_THE_RULES}
+        key = id(group), *options, *map(_as_switch, options.values())
+        if key in self.memo.checked or not group["params"] or is_capturing(first := group["params"][0]):
+            return
+        if (alike := (repr(options), first.dtype)) not in self.memo.checked:
             with torch.no_grad():
-                check_elementwise(
-                    super().first_state, self.update, group, working_dtype(group["params"][0].dtype)
-                )
-            self.memo.checked.add(key)
+                check_elementwise(super().first_state, self.update, group, working_dtype(first.dtype))
+        self.memo.checked |= {key, alike}
 
     def _marks_of_counts(self, step: Step, params: list[Tensor]) -> list[Any]:
         """A GPU's counts are read only when they are new. Those that always step together stay equal."""
@@ -177,6 +171,13 @@ class ElementwiseRule(UsersRule):
                 [rows_of(one, piece.rows) for one in tensors] if piece.rows or is_sharded(first) else tensors
             )
 
+        def gathered(tensors: list[Tensor], flat: Tensor, remainders: Sequence[Tensor] = ()) -> Tensor:
+            if all(working_dtype(dtype) is flat.dtype for dtype in {one.dtype for one in tensors}):
+                return kernels.gather(tensors, flat, remainders)
+            for tensor, part in zip(tensors, piece.parts(flat), strict=True):
+                kernels.combine([tensor], [1], part)
+            return flat
+
         def joined(tensors: list[Tensor], remainders: Sequence[Tensor] = (), *, copy: bool = False) -> Tensor:
             one = tensors[0]
             if (
@@ -186,13 +187,13 @@ class ElementwiseRule(UsersRule):
                 and one.is_contiguous()
             ):
                 return one.view(-1)
-            return kernels.gather(tensors, next(rooms), remainders)
+            return gathered(tensors, next(rooms), remainders)
 
         weight = joined(
             piece.weights, column("remainder") if first.itemsize == 2 and "remainder" in lives[0] else ()
         )
         if self.memo.compiled_for is None:
-            grad = kernels.gather(piece.grads, piece.out)
+            grad = gathered(piece.grads, piece.out)
         else:
             grad = joined(piece.grads, copy=step.grad_factor is not None or group["maximize"])
         unscale(step, group, grad)
@@ -235,6 +236,12 @@ class ElementwiseRule(UsersRule):
             raise ValueError("update() wrote to the weight; it must return the direction instead")
 
 
+def _as_switch(value: object) -> object:
+    if isinstance(value, tuple | list):
+        return tuple(map(_as_switch, value))
+    return value if isinstance(value, str | None) else isinstance(value, int | float) and bool(value)
+
+
 def _update_piece(
     update: Update,
     weight: Tensor,
@@ -246,6 +253,11 @@ def _update_piece(
 ) -> None:
     new = {**state, "step": count}
     direction = update(weight, grad if grad is out else grad.clone(), new, group)
+    results = direction, *map(new.get, state)
+    if len(new) != len(state) + 1 or not all(
+        isinstance(one, Tensor) and one.shape == out.shape for one in results
+    ):
+        raise ValueError("update() must return a tensor of the weight's shape, and leave each state one")
     assigned = [name for name in state if new[name] is not state[name]]
     values = [
         new[name].clone() for name in assigned

@@ -162,9 +162,9 @@ def part_sizes(group: Group, shape: torch.Size) -> list[int]:
     if not (
         isinstance(shares, list | tuple) and shares and all(isinstance(n, int) and n > 0 for n in shares)
     ):
-        raise ValueError(f"split is {split!r}; it must be a number of parts, or their sizes")
+        raise ValueError(f"split is {split!r}; it must be a number of parts, or their sizes, as Python ints")
     if outputs % sum(shares):
-        raise ValueError(f"its {outputs} outputs cannot be cut as split={split!r} asks")
+        raise ValueError(f"a matrix's {outputs} outputs cannot be cut as split={split!r} asks")
     return [outputs // sum(shares) * share for share in shares]
 
 

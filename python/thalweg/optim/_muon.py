@@ -13,7 +13,7 @@ from thalweg._compat import cpu_multiplies_bf16
 from thalweg._core import Format
 from thalweg._engine.state import Group, ParamState, with_room_for_8_bits
 from thalweg._engine.tensors import working_dtype
-from thalweg.optim._matrix_rule import MatrixOptimizer, MatrixRule, matrix_shape
+from thalweg.optim._matrix_rule import MatrixOptimizer, MatrixRule, matrix_shape, part_sizes
 from thalweg.optim._options import Shared
 
 Coefficients = Sequence[float] | Sequence[Sequence[float]]
@@ -50,13 +50,15 @@ class MuonRule(MatrixRule):
 
     def check_before_step(self, group: Group) -> None:
         _check_options(group)
+        for param in group["params"] if group.get("split") is not None else ():
+            part_sizes(group, param.shape)
 
     def differences(self, group: Group) -> list[str]:
         options = [f"{key}={group[key]!r}" for key in ("transposed", "split", "maximize") if group.get(key)]
         return options + ["ns_coefficients for each step"] * _has_triples(group)
 
-    def as_saved(self, group: Group, param: Tensor, live: ParamState) -> ParamState:
-        return with_room_for_8_bits(param, live)
+    def converted(self, group: Group, param: Tensor, old: ParamState) -> ParamState:
+        return with_room_for_8_bits(param, super().converted(group, param, old))
 
     def as_stock(self, param: Tensor, live: ParamState, dtype: torch.dtype | None = None) -> ParamState:
         return {"momentum_buffer": super().as_stock(param, live, dtype)["momentum_buffer"]}
@@ -121,13 +123,13 @@ class Muon(MatrixOptimizer, torch.optim.Muon):
 
 
 def _has_triples(group: Group) -> bool:
-    return any(isinstance(one, Sequence) for one in group["ns_coefficients"])
+    return any(isinstance(one, Sequence) or getattr(one, "ndim", 0) for one in group["ns_coefficients"])
 
 
 def _coefficients(group: Group) -> Sequence[Sequence[float]]:
     """Those of each step."""
     given = group["ns_coefficients"]
-    return list(given) if _has_triples(group) else [given] * group["ns_steps"]
+    return [list(map(float, one)) for one in given] if _has_triples(group) else [given] * group["ns_steps"]
 
 
 def _check_options(group: Group) -> None:

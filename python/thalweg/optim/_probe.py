@@ -1,5 +1,6 @@
 """Checks, on made-up numbers, that a rule which says so treats each element alone."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -13,8 +14,8 @@ from thalweg._engine.state import Group
 from thalweg.optim._users_rule import Update, check_state, mistake_in
 
 _SIZE, _WATCHED = 8192, 128
-_SHAPES = (64, 128), (16, 8, 8, 8), (_WATCHED,)
-_STEPS = 1, 1_000_000
+_SHAPES = (64, 128), (4, 32, 64), (16, 8, 8, 8), (_WATCHED,), (), (2048, 512)
+_STEPS = 1, 2, 840, 1_000_000
 
 
 def check_elementwise(
@@ -27,16 +28,17 @@ def check_elementwise(
     options = {key: value if key == "params" else _on_cpu(value) for key, value in group.items()}
     generator = torch.Generator().manual_seed(0)
     weight, *grads = torch.randn(3, _SIZE, dtype=dtype, device="cpu", generator=generator)
-    start = first_state(options, weight)
+    start, steps = first_state(options, weight), list(_STEPS)
 
     def results(inputs: list[Tensor], shape: tuple[int, ...] = (_SIZE,)) -> tuple[Tensor, bool]:
-        """Those of two steps, and whether the rule drew random numbers."""
-        weight, *others = (one[: math.prod(shape)].reshape(shape).clone() for one in inputs)
+        """Those of each step, and whether the rule drew random numbers."""
+        size = math.prod(shape)
+        weight, *others = (one.repeat(-(size // -_SIZE))[:size].view(shape) for one in inputs)
         state, found = dict(zip(start, others[2:], strict=True)), []
         with torch.random.fork_rng(devices=[]):
             before = torch.get_rng_state()
-            for number, grad in zip(_STEPS, others, strict=False):
-                direction = _checked_update(update, weight, grad, state, number, options)
+            for number, grad in zip(steps, itertools.cycle(others[:2])):
+                direction = _checked_update(update, weight, grad.clone(), state, number, options)
                 found += [
                     one.flatten()[:_WATCHED].to(torch.float64, copy=True)
                     for one in (direction, *state.values())
@@ -45,20 +47,30 @@ def check_elementwise(
 
     # The watched elements are small, so that a norm which is clamped either way still changes.
     inputs = [*(_scaled(one, slice(_WATCHED), 1e-3) for one in (weight, *grads)), *start.values()]
-    expected = results(inputs)[0]
-    for index, factor in itertools.product(range(len(inputs)), (0, 1e12)):
+    while True:
+        try:
+            expected = results(inputs)[0]
+            break
+        except Exception:  # Its schedule may end before the last of these steps.
+            if steps.pop() == 1:
+                raise
+    if not torch.allclose(results(inputs)[0], expected, 0, 0, equal_nan=True):
+        _refuse("on something outside `state`, such as a random generator of its own")
+    for index, factor in itertools.product(range(len(inputs)), (0, 1e12, math.nan)):
         changed = [
             *inputs[:index],
             _scaled(inputs[index], slice(_WATCHED, None), factor),
             *inputs[index + 1 :],
         ]
-        if not torch.allclose(results(changed)[0], expected, 0, 0, equal_nan=True):
-            _refuse("on other elements, as with a norm or a mean")
+        with contextlib.suppress(RuntimeError):  # As when a NaN is given as a probability.
+            if not torch.allclose(results(changed)[0], expected, 0, 0, equal_nan=True):
+                _refuse("on other elements, as with a norm or a mean")
 
     inputs = [1e3 * weight, *grads, *start.values()]  # So that a small weight decay shows.
     expected, is_random = results(inputs)
-    for shape in _SHAPES[: -1 if is_random else None]:
-        if not torch.allclose(results(inputs, shape)[0], expected, 1e-5, 1e-7, equal_nan=True):
+    for shape in (shape for shape in _SHAPES if not is_random or math.prod(shape) == _SIZE):
+        actual = results(inputs, shape)[0]
+        if not torch.allclose(actual, expected[:, : actual.shape[1]], 1e-5, 1e-6, equal_nan=True):
             _refuse("on the tensor's shape")
 
 

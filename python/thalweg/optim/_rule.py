@@ -75,9 +75,9 @@ class Rule:
             states[param] = new
         group["thalweg_format"] = current_format(group) if seed is None else (SEEDED, seed)
 
-    def as_saved(self, group: Group, param: Tensor, live: ParamState) -> ParamState:
-        """What a state dict holds of a parameter's state."""
-        return live
+    def is_saved(self, group: Group, live: ParamState) -> bool:
+        """Whether a parameter's state belongs in a state dict."""
+        return True
 
     def differences(self, group: Group) -> list[str]:
         """Name what makes this group's formula differ from the original's."""

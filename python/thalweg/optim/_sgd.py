@@ -23,9 +23,9 @@ class _SGDRule(Rule):
             old["step"] = 0
         return state.converted(self, group, param, old, fresh=not started)
 
-    def as_saved(self, group: Group, param: Tensor, live: ParamState) -> ParamState:
+    def is_saved(self, group: Group, live: ParamState) -> bool:
         # A skipped first step leaves a zero buffer. PyTorch would take it for one in use, and dampen.
-        return {} if group["dampening"] and live.get("step") == 0 else live
+        return not (group["dampening"] and live.get("step") == 0)
 
     def as_stock(self, param: Tensor, live: ParamState, dtype: torch.dtype | None = None) -> ParamState:
         # PyTorch would let the count go stale.
