@@ -83,7 +83,10 @@ class ElementwiseRule(UsersRule):
     def batches(self, group: Group) -> Iterator[list[Tensor]]:
         for alike in super().batches(group):
             yield from cut(list(filter(self._goes_whole, alike)), _BEST_WHOLE.stop // 2)
-            yield from cut(list(itertools.filterfalse(self._goes_whole, alike)), self._piece_size(alike[0]))
+            rest, size = list(itertools.filterfalse(self._goes_whole, alike)), self._piece_size(alike[0])
+            # Sharing takes copies, which for a larger tensor cost more than a call of its own.
+            yield from ([param] for param in rest if param.numel() >= size // 8)
+            yield from cut([param for param in rest if param.numel() < size // 8], size)
 
     def apply(self, step: Step, group: Group, params: list[Tensor]) -> None:
         """Tensors share a piece if they have the same step count and the same formats of state."""
