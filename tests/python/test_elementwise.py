@@ -77,7 +77,7 @@ def test_small_tensors_share_a_piece_and_large_ones_are_cut(small_pieces):
     train(optimizer, 1)
     shapes.clear()
     train(optimizer, 1)
-    assert shapes == [(3000,), (3000,), (1000,), (500,)]
+    assert shapes == [(500,), (3000,), (3000,), (1000,)]
 
 
 @pytest.mark.parametrize(
