@@ -9,6 +9,7 @@ option(THALWEG_EXAMPLES "Build the C++ examples" OFF)
 option(THALWEG_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(THALWEG_FUZZ "Build the fuzzer of the state file reader (needs Clang)" OFF)
 option(THALWEG_INSTALL "Install the library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
+option(THALWEG_AVX512 "On x86-64, build the loops for AVX-512 too" ON)
 option(THALWEG_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -61,7 +62,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # Short of registers, GCC would make constants anew inside the loops, and leave long chains together.
   set(thalweg_avx2_tuning -mtune-ctrl=^inter_unit_moves_to_vec -fschedule-insns -fsched-pressure)
   thalweg_instruction_set(avx2 -mavx2 -mf16c "$<$<CXX_COMPILER_ID:GNU>:${thalweg_avx2_tuning}>")
-  thalweg_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  if(THALWEG_AVX512)
+    thalweg_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+    set_source_files_properties(src/cpu/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS THALWEG_HAS_AVX512)
+  endif()
 endif()
 
 add_library(thalweg STATIC ${thalweg_objects} src/cpu/backend.cpp src/cpu/dispatch.cpp

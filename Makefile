@@ -35,9 +35,11 @@ test-python: .venv/test.stamp
 	$(BUILD) build/cpp -t thalweg_mock_driver
 	.venv/bin/python -m pytest -n auto --maxprocesses 8
 
-# The mock checks kernels' accesses itself, so the tests that only add kernels are left out.
+# The mock checks kernels' accesses itself, so the tests that only add kernels are left out. So are loops that
+# this processor cannot run.
 sanitize: .venv/tools.stamp
 	$(CONFIGURE) -B build/sanitize -DTHALWEG_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+	  -DTHALWEG_AVX512=$(if $(shell grep -m 1 -ow avx512bw /proc/cpuinfo),ON,OFF) \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	$(BUILD) build/sanitize -t thalweg_tests thalweg_every_rule
 	build/sanitize/tests/cpp/thalweg_tests --gtest_brief=1 --gtest_filter='-Filters.*/cuda:MockDriver.TheOrder*'

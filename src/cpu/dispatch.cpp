@@ -25,10 +25,12 @@ std::vector<InstructionSet> detect() {
   if (__builtin_cpu_supports("avx2")) {  // Every such processor has F16C.
     sets.push_back({"avx2", &avx2_loops});
   }
+#if defined(THALWEG_HAS_AVX512)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     sets.push_back({"avx512", &avx512_loops});
   }
+#endif
 #elif defined(__aarch64__)
   sets.push_back({"neon", &baseline_loops});  // NEON is part of AArch64's baseline.
 #endif
