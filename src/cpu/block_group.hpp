@@ -68,11 +68,14 @@ class BlockGroup {
     return b > 0;
   }
 
-  /// After a block. An element's noise follows its place in the tensor, which padding has none in.
-  THALWEG_INLINE void skip_padding(int block, NoiseLanes& noise) const {
+  /// After a block. An element's noise follows its place in the tensor, which padding has none in. Returns
+  /// whether the block ended a padded row.
+  THALWEG_INLINE bool skip_padding(int block, NoiseLanes& noise) const {
     if ((padded_ >> block & 1) != 0) [[unlikely]] {
       noise.go_back(padding_);
+      return true;
     }
+    return false;
   }
 
   std::int64_t at = 0;     ///< The first element's place in the run.

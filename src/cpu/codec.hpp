@@ -74,6 +74,37 @@ THALWEG_INLINE Values<float> to_floats(Values<double> values) {
   return Lanes::interleaved(same_bits<Values<float>>(pieces));
 }
 
+inline constexpr std::size_t max_streams = 3 + max_states + max_averages;
+
+/// While copies of short rows are stepped, it prefetches the rows that will be copied next.
+class NextRows {
+ public:
+  THALWEG_INLINE void clear() { count_ = 0; }
+  THALWEG_INLINE void add(const void* first, std::int64_t row_bytes) {
+    tensors_[count_++] = {reinterpret_cast<std::uintptr_t>(first), static_cast<std::uintptr_t>(row_bytes)};
+  }
+
+  THALWEG_INLINE void prefetch_one() {
+#pragma GCC unroll 1
+    for (int t = 0; t < count_; ++t) {
+      const std::uintptr_t row = tensors_[t].row;
+      const std::uintptr_t end = tensors_[t].row += tensors_[t].bytes;
+#pragma GCC unroll 1
+      for (std::uintptr_t line = row; line < end; line += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(line));  // NOLINT(performance-no-int-to-ptr)
+      }
+    }
+  }
+
+ private:
+  struct Tensor {
+    std::uintptr_t row, bytes;
+  };
+
+  int count_ = 0;
+  std::array<Tensor, max_streams> tensors_;
+};
+
 /// Elements that lie one after another in memory, in whole vectors.
 struct Run {
   struct Sample {
@@ -94,6 +125,7 @@ struct Run {
   /// Where to prefetch for the weight and the gradient, which differs if those are copies.
   const void* weight_ahead;
   const void* grad_ahead;
+  mutable NextRows next_rows;
   bool wide_grad;  ///< The gradient is in the working dtype, and not the weight's.
   int sample_count;
   std::array<Sample, max_averages> samples;
@@ -312,7 +344,9 @@ THALWEG_INLINE void for_each_in_blocks(const Run& run, const Step& step, NoiseLa
       for (const int end = vector + group.vectors[block]; vector < end; ++vector, at += width) {
         step(at, vector);
       }
-      group.skip_padding(block, noises);
+      if (group.skip_padding(block, noises)) [[unlikely]] {
+        run.next_rows.prefetch_one();
+      }
     }
     (states.close(group), ...);
   }

@@ -11,8 +11,8 @@ struct Range {
   std::int64_t end;
 };
 
-/// The rows of a transposed matrix that are stepped together: a cache line of 16-bit elements.
-inline constexpr std::int64_t transposed_band = 32;
+/// The most rows of a transposed matrix that are stepped together.
+inline constexpr std::int64_t transposed_band = 128;
 
 /// A job that has sums to take.
 struct Reduced {

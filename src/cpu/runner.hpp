@@ -81,7 +81,6 @@ class Runner {
     std::int64_t element, column, block;
   };
 
-  static constexpr std::size_t max_streams = 3 + max_states + max_averages;
   static constexpr std::int64_t longest_padded_row = 3 * std::int64_t{block_size};
   static constexpr std::int64_t scratch_bytes = 48 << 10;
   static_assert(scratch_bytes >= max_streams * block_size * sizeof(double));
@@ -171,6 +170,7 @@ class Runner {
     const Tile tile{geometry_, start.element, static_cast<int>(count)};
     const auto is_copied = [&](const Stream& stream) { return stream.copied || padded != count; };
     char* free = scratch_.data();
+    run_.next_rows.clear();
     for (int s = 0; s < stream_count_; ++s) {
       const Stream& stream = streams_[s];
       const std::int64_t bytes = size_of(stream.dtype);
@@ -181,6 +181,10 @@ class Runner {
       *stream.in_run = free;
       copy_rows<Direction::in>(stream, tile, rows, padded, free);
       free += rows * padded * bytes;
+      if (rows > 1 && !stream.copied) {
+        run_.next_rows.add(static_cast<char*>(stream.operand->data) + (start.element + rows * count) * bytes,
+                           count * bytes);
+      }
     }
 
     run_.first = start.element;
@@ -194,8 +198,8 @@ class Runner {
     for (std::size_t s = 0; s < max_states; ++s) {
       run_.scales[s] = job_.scales[s] != nullptr ? job_.scales[s] + start.block : nullptr;
     }
-    run_.weight_ahead = ahead(job_.weight, run_.weight, start.element, rows * count);
-    run_.grad_ahead = ahead(job_.grad, run_.grad, start.element, rows * count);
+    run_.weight_ahead = ahead(job_.weight, run_.weight, start.element);
+    run_.grad_ahead = ahead(job_.grad, run_.grad, start.element);
     pass(run_, constants);
 
     for (int s = 0; s < stream_count_; ++s) {
@@ -205,16 +209,14 @@ class Runner {
     }
   }
 
-  /// While a copy of a flat tensor or of a channels-last filter is stepped, the next is fetched.
+  /// While a copy of a channels-last filter is stepped, the next is fetched.
   [[nodiscard]] THALWEG_INLINE const void* ahead(const Operand& operand, const void* in_run,
-                                                 std::int64_t element, std::int64_t count) const {
+                                                 std::int64_t element) const {
     const core::Filters filters = core::filters_of(operand, geometry_);
-    if (filters.taps == 0 &&
-        (run_.padding == 0 || count <= job_.blocks.row_length || operand.geometry != Operand::flat)) {
+    if (filters.taps == 0) {
       return in_run;
     }
-    const std::int64_t offset =
-        (element + (filters.taps > 0 ? filters.stride : count)) * size_of(operand.dtype);
+    const std::int64_t offset = (element + filters.stride) * size_of(operand.dtype);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor's end
     return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(operand.data) + offset);
   }

@@ -40,7 +40,7 @@ class Patches {
     }
     const Pass pass = pass_of(job_);
     const std::int64_t length = job_.blocks.row_length;
-    const std::int64_t band = formats::smaller(transposed_band, buffer_bytes / (bytes_ * (block_size + gap)));
+    const std::int64_t band = formats::smaller(tallest, buffer_bytes / (bytes_ * (block_size + gap)));
     const std::int64_t widest = (buffer_bytes / (bytes_ * band) - gap) / block_size * block_size;
     for (std::int64_t row = rows.begin; row < rows.end; row += band) {
       for (std::int64_t column = 0; column < length; column += widest) {
@@ -73,8 +73,11 @@ class Patches {
     std::int64_t pitch;  ///< From one row to the next, in the buffer.
   };
 
-  static constexpr std::int64_t buffer_bytes = 72 << 10;
   static constexpr std::int64_t gap = 16;  ///< Rows a power of two apart would share a few sets of the cache.
+  /// Each column may lie in a page of its own, so a patch is as tall as the second-level cache allows.
+  /// Processors with AVX-512 have larger ones.
+  static constexpr std::int64_t tallest = vector_bytes == 64 ? transposed_band : transposed_band / 2;
+  static constexpr std::int64_t buffer_bytes = tallest * (512 + gap) * 4;
 
   THALWEG_INLINE void add(Operand& operand, bool written) {
     if (operand.data != nullptr && core::transposed_row(operand, geometry_) == job_.blocks.row_length) {

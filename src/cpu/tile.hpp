@@ -207,8 +207,10 @@ void transpose_patch(char* tensor, std::int64_t stride, char* buffer, std::int64
   const auto in_buffer = [=](std::int64_t r, std::int64_t c) { return buffer + (r * pitch + c) * bytes; };
   for (std::int64_t c = 0; c < columns; c += n) {
     for (std::int64_t next = c + 16; next < formats::smaller(c + 16 + n, columns); ++next) {
-      __builtin_prefetch(in_tensor(0, next));
-      __builtin_prefetch(in_tensor(rows - 1, next));
+      for (std::int64_t r = 0; r < rows; r += 64 / bytes) {
+        __builtin_prefetch(in_tensor(r, next), 0, 2);  // In the first level, columns would evict each other.
+      }
+      __builtin_prefetch(in_tensor(rows - 1, next), 0, 2);
     }
     std::int64_t r = 0;
     for (; r + n <= rows && c + n <= columns; r += n) {
