@@ -81,6 +81,10 @@ Items items_of(const Job& job, const core::Reduction& reduction, core::Phase pha
   const auto fitting = [](std::int64_t each) {
     return divide_up(chunk_elements, std::max<std::int64_t>(each, 1));
   };
+  if (job.factored && sums_at_once(reduction)) {
+    return phase == core::Phase::updates ? Items{size_of(job), fitting(filter_stretch) * filter_stretch}
+                                         : Items{};
+  }
   switch (phase) {
     case core::Phase::lines:
       return {reduction.matrices.count * reduction.band_count(),

@@ -14,6 +14,25 @@ struct Range {
 /// The most rows of a transposed matrix that are stepped together.
 inline constexpr std::int64_t transposed_band = 128;
 
+/// 1 or 3 if a factored job's matrices are square filters of that side, which have loops of their own, or
+/// else 0.
+THALWEG_INLINE std::int64_t filter_side(const core::Reduction& shape) {
+  const std::int64_t side = shape.rows.whole;
+  const bool are_whole =
+      shape.rows.count == side && shape.columns.count == side && shape.columns.whole == side;
+  return !shape.is_vector && are_whole && (side == 1 || side == 3) ? side : 0;
+}
+
+/// Such filters need nothing from each other or from another process. So `updates` does the earlier phases
+/// too, a stretch at a time, while that is in the cache.
+THALWEG_INLINE bool sums_at_once(const core::Reduction& shape) {
+  return filter_side(shape) != 0 && shape.mesh == Shard::no_mesh &&
+         shape.matrices.count == shape.matrices.whole;
+}
+
+/// Whole vectors of filters of either side.
+inline constexpr std::int64_t filter_stretch = std::int64_t{9} * 384;
+
 /// A job that has sums to take.
 struct Reduced {
   const core::Job& job;

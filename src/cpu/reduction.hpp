@@ -134,37 +134,76 @@ void sum_lines(const Reduced& subject, Range bands) {
   }
 }
 
-/// `sum_lines` for square filters, with the same order of sums. The loop over them vectorises.
+/// Sums the squares in each row and column of some filters. One filter's elements, and its sums, are `along`
+/// apart. If that is 1, each filter follows the last, and otherwise they alternate.
+template <class T, int Side>
+THALWEG_INLINE void square_filters(const T* grads, int count, core::Unscale<T> unscale, int along, T* rows,
+                                   T* columns) {
+  const int between = along == 1 ? Side : 1;
+  THALWEG_INDEPENDENT_ITERATIONS
+  for (int f = 0; f < count; ++f) {
+#pragma GCC unroll 3
+    for (int i = 0; i < Side; ++i) {
+      double row = 0;
+      T column = 0;
+#pragma GCC unroll 3
+      for (int j = 0; j < Side; ++j) {
+        const T across = unscale(grads[f * between * between + (i * Side + j) * along]);
+        const T down = unscale(grads[f * between * between + (j * Side + i) * along]);
+        row += across * across;
+        column += down * down;
+      }
+      rows[f * between + i * along] = static_cast<T>(row);
+      columns[f * between + i * along] = column;
+    }
+  }
+}
+
+/// Likewise for so many 3 × 3 filters, which are first turned so that each has a lane.
+template <int Count>
+THALWEG_INLINE void square_in_lanes(const float* grads, core::Unscale<float> unscale, float* rows,
+                                    float* columns) {
+  constexpr std::int64_t stride = Count * sizeof(float);
+  constexpr std::int64_t vectors = stride / vector_bytes;
+  const auto bytes = [](const float* values) { return reinterpret_cast<char*>(const_cast<float*>(values)); };
+  std::array<Buffer<float>, 3> turned;
+  Transposer<std::uint32_t, 9>::move_channels<Direction::out>(bytes(turned[0].data()), stride, vectors,
+                                                              bytes(grads));
+  square_filters<float, 3>(turned[0].data(), Count, unscale, Count, turned[1].data(), turned[2].data());
+  Transposer<std::uint32_t, 3>::move_channels<Direction::in>(bytes(turned[1].data()), stride, vectors,
+                                                             bytes(rows));
+  Transposer<std::uint32_t, 3>::move_channels<Direction::in>(bytes(turned[2].data()), stride, vectors,
+                                                             bytes(columns));
+}
+
+/// `sum_lines` for square filters, with the same order of sums.
 template <class T, int Side>
 void sum_filters(const Reduced& subject, Range filters) {
   constexpr int taps = Side * Side;
+  constexpr int most = tile_size / taps / 16 * 16;
   const core::Reduction& reduction = subject.reduction;
   const auto unscale = core::Unscale<T>::by(subject.grad_factor);
   Buffer<T> buffer;
-  for (std::int64_t first = filters.begin; first < filters.end; first += tile_size / taps) {
-    const auto count =
-        static_cast<int>(formats::smaller<std::int64_t>(tile_size / taps, filters.end - first));
+  for (std::int64_t first = filters.begin; first < filters.end; first += most) {
+    const auto count = static_cast<int>(formats::smaller<std::int64_t>(most, filters.end - first));
     const T* grads =
         read_gradient(subject.job, {subject.geometry, first * taps, count * taps}, buffer.data());
-    T* const rows = static_cast<T*>(reduction.row_sums) + reduction.first_row(first);
-    T* const columns = static_cast<T*>(reduction.column_sums) + reduction.first_column(first);
-    THALWEG_INDEPENDENT_ITERATIONS
-    for (int f = 0; f < count; ++f) {
-#pragma GCC unroll 3
-      for (int i = 0; i < Side; ++i) {
-        double row = 0;
-        T column = 0;
-#pragma GCC unroll 3
-        for (int j = 0; j < Side; ++j) {
-          const T along = unscale(grads[f * taps + i * Side + j]);
-          const T down = unscale(grads[f * taps + j * Side + i]);
-          row += along * along;
-          column += down * down;
-        }
-        rows[f * Side + i] = static_cast<T>(row);
-        columns[f * Side + i] = column;
+    const std::int64_t line = reduction.first_row(first);
+    for (const void* sums : {reduction.row_sums, reduction.column_sums}) {
+      prefetch_elements(sums, sizeof(T), line + most * Side, most * Side);
+    }
+    for (const void* state : reduction.summaries) {
+      prefetch_elements(state, sizeof(T), line, most * Side);
+    }
+    T* const rows = static_cast<T*>(reduction.row_sums) + line;
+    T* const columns = static_cast<T*>(reduction.column_sums) + line;
+    if constexpr (Side == 3 && std::is_same_v<T, float>) {
+      if (count == most) {
+        square_in_lanes<most>(grads, unscale, rows, columns);
+        continue;
       }
     }
+    square_filters<T, Side>(grads, count, unscale, 1, rows, columns);
   }
 }
 
@@ -208,6 +247,20 @@ std::array<double, 2> sum_updates(const Reduced& subject, Range elements) {
   return {weights[0], updates[0]};
 }
 
+template <class T, int Side>
+std::array<double, 2> sum_filters_at_once(const Reduced& subject, Range elements) {
+  std::array<double, 2> totals{};
+  for (std::int64_t first = elements.begin; first < elements.end; first += filter_stretch) {
+    const std::int64_t end = formats::smaller(first + filter_stretch, elements.end);
+    const Range filters{first / Side / Side, end / Side / Side};
+    sum_filters<T, Side>(subject, filters);
+    factor_matrices<T, Side>(subject, filters);
+    const auto sums = sum_updates<T>(subject, {first, end});
+    totals = {totals[0] + sums[0], totals[1] + sums[1]};
+  }
+  return totals;
+}
+
 template <class T>
 std::array<double, 2> sum_distances(const Reduced& subject, Range samples) {
   const core::Job& job = subject.job;
@@ -244,11 +297,7 @@ std::array<double, 2> sum_distances(const Reduced& subject, Range samples) {
 
 template <class T>
 THALWEG_INLINE void reduce_as(core::Phase phase, const Reduced& subject, Range items, double* pair) {
-  const core::Reduction& shape = subject.reduction;
-  const bool are_whole_squares = !shape.is_vector && shape.rows.whole == shape.columns.whole &&
-                                 shape.rows.count == shape.rows.whole &&
-                                 shape.columns.count == shape.columns.whole;
-  const std::int64_t side = are_whole_squares ? shape.rows.whole : 0;
+  const std::int64_t side = filter_side(subject.reduction);
   if (phase == core::Phase::lines) {
     (side == 1 ? sum_filters<T, 1> : side == 3 ? sum_filters<T, 3> : sum_lines<T>)(subject, items);
   } else if (phase == core::Phase::gather) {
@@ -260,8 +309,10 @@ THALWEG_INLINE void reduce_as(core::Phase phase, const Reduced& subject, Range i
      : side == 3 ? factor_matrices<T, 3>
                  : factor_matrices<T>)(subject, items);
   } else {
-    const auto sums =
-        phase == core::Phase::updates ? sum_updates<T>(subject, items) : sum_distances<T>(subject, items);
+    const auto sums = (phase == core::Phase::distances    ? sum_distances<T>
+                       : !sums_at_once(subject.reduction) ? sum_updates<T>
+                       : side == 1                        ? sum_filters_at_once<T, 1>
+                                                          : sum_filters_at_once<T, 3>)(subject, items);
     pair[0] = sums[0];
     pair[1] = sums[1];
   }

@@ -81,6 +81,28 @@ THALWEG_INLINE void for_each_offset(const Operand& operand, const Tile& tile, co
   }
 }
 
+/// Spreads three vectors of the row or column factors of 3 × 3 filters over the nine of their elements.
+template <class Bits, bool Rows>
+struct Spreader {
+  static constexpr int lanes = vector_bytes / sizeof(Bits);
+
+  static constexpr int factor_of(int element) { return Rows ? element / 3 : element / 9 * 3 + element % 3; }
+  /// The first of the two vectors that hold an output's factors.
+  static constexpr int source(int output) { return factor_of(output * lanes / 9 * 9) / lanes > 0 ? 1 : 0; }
+  template <int Output>
+  static constexpr int lane(int i) {
+    return factor_of(Output * lanes + i) - source(Output) * lanes;
+  }
+
+  THALWEG_INLINE static void spread(const char* factors, char* out) {
+    const auto in = load<std::array<Vector<Bits>, 3>>(factors);
+    [&]<int... O>(std::integer_sequence<int, O...>) THALWEG_INLINE_LAMBDA {
+      (store(out + O * vector_bytes, shuffle<lane<O>>(in[source(O)], in[source(O) + 1])), ...);
+    }
+    (std::make_integer_sequence<int, 9>());
+  }
+};
+
 /// Reads a tile if it is of the row or column factors of 3 × 3 filters, and says whether it was.
 template <class Bits>
 THALWEG_INLINE bool spread_factors(const Operand& operand, const Tile& tile, char* buffer) {
@@ -99,6 +121,11 @@ THALWEG_INLINE bool spread_factors(const Operand& operand, const Tile& tile, cha
   int i = 0;
   int tap = static_cast<int>(tile.first % 9);
   for (; i < tile.count; tap = 0, factors += 3 * sizeof(Bits)) {
+    constexpr int many = 9 * vector_bytes / sizeof(Bits);
+    for (; tap == 0 && i + many <= tile.count; i += many, factors += std::ptrdiff_t{3} * vector_bytes) {
+      are_rows ? Spreader<Bits, true>::spread(factors, buffer + i * sizeof(Bits))
+               : Spreader<Bits, false>::spread(factors, buffer + i * sizeof(Bits));
+    }
     if (tap == 0 && i + 9 < tile.count) {  // The fourth lane is the next filter's, and is written over.
       const auto three = load<Four>(factors);
 #pragma GCC unroll 3
@@ -310,13 +337,19 @@ void write(const Operand& operand, const Tile& tile, const T* values) {
   }
 }
 
+/// Asks for some elements, which may lie past the end of the memory.
+THALWEG_INLINE void prefetch_elements(const void* data, std::int64_t bytes, std::int64_t first,
+                                      std::int64_t count) {
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data) + first * bytes;
+  for (std::int64_t line = 0; line < count * bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + line));  // NOLINT(performance-no-int-to-ptr)
+  }
+}
+
 /// Asks for a flat operand's next tile.
 THALWEG_INLINE void prefetch_after(const Operand& operand, const Tile& tile) {
-  const std::int64_t bytes = size_of(operand.dtype);
-  const std::uintptr_t next =
-      reinterpret_cast<std::uintptr_t>(operand.data) + (tile.first + tile_size) * bytes;
-  for (std::int64_t line = 0; operand.geometry == Operand::flat && line < tile_size * bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(next + line));  // NOLINT(performance-no-int-to-ptr)
+  if (operand.geometry == Operand::flat) {
+    prefetch_elements(operand.data, size_of(operand.dtype), tile.first + tile_size, tile_size);
   }
 }
 

@@ -224,6 +224,27 @@ def test_layouts_threads_and_instruction_sets_change_no_bit(peer, dtype, options
     assert_identical(actual, run(list(map(parameter, starts)), 1))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(91, 89, 3, 3), (49, 1, 3, 3), (271, 263, 1, 1)])
+def test_adafactor_matches_pytorch_on_filters_that_span_chunks(shape, dtype, instruction_set):
+    ours = parameter(torch.randn(shape, dtype=dtype))
+    theirs = parameter(ours.detach().double())
+    optimizer, stock = (
+        optim.Adafactor([ours]),
+        torch.optim.Adafactor([theirs], eps=(torch.finfo(dtype).eps, 1e-3)),
+    )
+    for _ in range(3):
+        ours.grad = torch.randn_like(ours)
+        theirs.grad = ours.grad.double()
+        optimizer.step()
+        stock.step()
+    torch.testing.assert_close(ours.double(), theirs, rtol=1e-6, atol=1e-6)
+    for key in ("row_var", "col_var"):
+        torch.testing.assert_close(
+            optimizer.state[ours][key].double(), stock.state[theirs][key], rtol=1e-6, atol=0
+        )
+
+
 @for_peers()
 @pytest.mark.parametrize(("dtype", "options"), STORAGES)
 def test_a_gpu_keeps_to_the_cpus_path(peer, dtype, options, gpu):

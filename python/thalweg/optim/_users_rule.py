@@ -19,7 +19,7 @@ from thalweg.optim._tensor_rule import TensorRule, cut, gradients_of
 
 Update = Callable[[Tensor, Tensor, dict[str, Tensor], Group], Tensor]
 _KIND = operator.attrgetter("device", "dtype", "__class__")
-_RUN_ELEMENTS, _RUN_TENSORS = 1 << 21, 64
+_RUN_ON_GPU, _RUN_ON_CPU, _RUN_TENSORS = 1 << 21, 1 << 19, 64
 """The most that are committed together. On the CPU, their directions should still be in the cache."""
 
 
@@ -48,7 +48,7 @@ class UsersRule(TensorRule):
 
     def apply(self, step: Step, group: Group, params: list[Tensor]) -> None:
         counts = iter(torch.stack([step.state[param]["step"] for param in params]).add_(1).unbind())
-        for run in cut(params, _RUN_ELEMENTS, _RUN_TENSORS):
+        for run in cut(params, _RUN_ON_GPU if params[0].is_cuda else _RUN_ON_CPU, _RUN_TENSORS):
             step.is_torn = True
             self._apply_run(step, group, run, counts)
             step.is_torn = False
