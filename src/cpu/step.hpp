@@ -3,6 +3,9 @@
 // Steps a chunk of a job. A transposed matrix goes a patch at a time: some columns of a band of rows are
 // copied into the order of the blocks, so that each line of the cache is fetched once.
 
+#include <memory>
+#include <new>
+
 #include "cpu/runner.hpp"
 
 namespace thalweg::cpu::THALWEG_ISA {
@@ -18,6 +21,15 @@ THALWEG_INLINE Pass pass_of(const core::Job& job) {
 /// Shows a runner the job's transposed operands as flat ones, whose present patch lies in a buffer.
 class Patches {
  public:
+  /// This thread's buffer, which is too large for a small stack. It is null if memory has run out.
+  static char* own_buffer() {
+    struct alignas(64) Memory {
+      std::array<char, buffer_bytes> bytes;
+    };
+    thread_local const std::unique_ptr<Memory> memory(new (std::nothrow) Memory);
+    return reinterpret_cast<char*>(memory.get());
+  }
+
   THALWEG_INLINE Patches(const core::Job& job, const core::Tables& tables)
       : job_(job), geometry_(tables.geometry) {
     add(job_.weight, job.rule != core::Job::no_rule);
@@ -90,7 +102,7 @@ class Patches {
 
   template <Direction Way>
   THALWEG_INLINE void move(const Patch& patch) {
-    char* own = buffer_.data();
+    char* own = buffer_;
     for (int s = 0; s < stream_count_; ++s) {
       const Stream& stream = streams_[s];
       const std::int64_t bytes = size_of(stream.shown->dtype);
@@ -106,7 +118,7 @@ class Patches {
 
   THALWEG_INLINE void show(const Patch& patch, std::int64_t row) {
     const std::int64_t first = (patch.row + row) * job_.blocks.row_length + patch.column;
-    auto own = reinterpret_cast<std::uintptr_t>(buffer_.data());
+    auto own = reinterpret_cast<std::uintptr_t>(buffer_);
     for (int s = 0; s < stream_count_; ++s) {
       const std::int64_t bytes = size_of(streams_[s].shown->dtype);
       // NOLINTNEXTLINE(performance-no-int-to-ptr): element 0 lies outside the buffer
@@ -122,7 +134,7 @@ class Patches {
   std::int64_t bytes_ = 0;  ///< For each element.
   std::array<Sample, max_averages> samples_;
   std::array<Stream, 3 + max_states + max_averages> streams_;
-  alignas(64) std::array<char, buffer_bytes> buffer_;
+  char* buffer_ = own_buffer();
 };
 
 [[gnu::noinline]] inline void step_in_place(const core::Job& job, const core::Constants& constants,
@@ -145,7 +157,7 @@ inline void step(const core::Job& job, const core::Constants& constants, const c
                  Range blocks) {
   const std::int64_t per_row = job.blocks.per_row;
   if (job.rule != core::Job::no_rule && core::has_transposed_rows(job, tables.geometry) &&
-      blocks.begin % per_row == 0 && blocks.end % per_row == 0) {
+      blocks.begin % per_row == 0 && blocks.end % per_row == 0 && Patches::own_buffer() != nullptr) {
     step_in_patches(job, constants, tables, {blocks.begin / per_row, blocks.end / per_row});
   } else {
     step_in_place(job, constants, tables, blocks);

@@ -310,3 +310,22 @@ def test_there_are_no_import_cycles():
     }
     order = list(graphlib.TopologicalSorter(imports).static_order())  # This raises at a circle.
     assert order.index("thalweg._engine.step") < order.index("thalweg.averaging")
+
+
+def test_a_transposed_matrix_steps_on_a_thread_with_a_small_stack():
+    start, grad = torch.randn(2, 256, 640).mT
+    params = parameter(start), parameter(start.contiguous())
+    for param in params:
+        param.grad = torch.empty_like(param).copy_(grad)
+    turned, plain = (optim.AdamW([param], state_bits=8) for param in params)
+    turned.step()
+    before = threading.stack_size(160 << 10)
+    try:
+        (thread := threading.Thread(target=turned.step)).start()
+    finally:
+        threading.stack_size(before)
+    thread.join()
+    plain.step()
+    plain.step()
+    assert not params[0].is_contiguous()
+    assert torch.equal(*params)
