@@ -51,7 +51,7 @@ RULES: dict[str, tuple[float, Callable[[Any, float], Any]]] = {
         functools.partial(_adamw, weight_decay=0.1, cautious_weight_decay=True),
     ),
     "AdEMAMix": (
-        1.5e-3,
+        7.5e-4,
         lambda model, rate: optim.AdEMAMix(
             model.parameters(), rate, (0.9, 0.95, 0.99), 5, STEPS, STEPS, **SHARED
         ),
