@@ -135,11 +135,10 @@ void sum_lines(const Reduced& subject, Range bands) {
 }
 
 /// Sums the squares in each row and column of some filters. One filter's elements, and its sums, are `along`
-/// apart. If that is 1, each filter follows the last, and otherwise they alternate.
+/// apart. The next filter's sums are `between` further on, and its elements the square of that.
 template <class T, int Side>
-THALWEG_INLINE void square_filters(const T* grads, int count, core::Unscale<T> unscale, int along, T* rows,
-                                   T* columns) {
-  const int between = along == 1 ? Side : 1;
+THALWEG_INLINE void square_filters(const T* grads, int count, core::Unscale<T> unscale, int along,
+                                   int between, T* rows, T* columns) {
   THALWEG_INDEPENDENT_ITERATIONS
   for (int f = 0; f < count; ++f) {
 #pragma GCC unroll 3
@@ -169,7 +168,7 @@ THALWEG_INLINE void square_in_lanes(const float* grads, core::Unscale<float> uns
   std::array<Buffer<float>, 3> turned;
   Transposer<std::uint32_t, 9>::move_channels<Direction::out>(bytes(turned[0].data()), stride, vectors,
                                                               bytes(grads));
-  square_filters<float, 3>(turned[0].data(), Count, unscale, Count, turned[1].data(), turned[2].data());
+  square_filters<float, 3>(turned[0].data(), Count, unscale, Count, 1, turned[1].data(), turned[2].data());
   Transposer<std::uint32_t, 3>::move_channels<Direction::in>(bytes(turned[1].data()), stride, vectors,
                                                              bytes(rows));
   Transposer<std::uint32_t, 3>::move_channels<Direction::in>(bytes(turned[2].data()), stride, vectors,
@@ -203,7 +202,7 @@ void sum_filters(const Reduced& subject, Range filters) {
         continue;
       }
     }
-    square_filters<T, Side>(grads, count, unscale, 1, rows, columns);
+    square_filters<T, Side>(grads, count, unscale, 1, Side, rows, columns);
   }
 }
 
