@@ -210,19 +210,18 @@ void sum_filters(const Reduced& subject, Range filters) {
 template <class T, int Side = 0>
 void factor_matrices(const Reduced& subject, Range matrices) {
   core::Reduction reduction = subject.reduction;
-  const Adafactor::Blend blend = subject.adafactor->blend(*subject.job.step + 1);
-  const double least = subject.adafactor->least<T>();
   if constexpr (Side > 0) {
     reduction.rows.whole = reduction.columns.whole = Side;
     reduction.is_vector = false;
-    THALWEG_INDEPENDENT_ITERATIONS
-    for (std::int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
-      core::factor_matrix<T>(reduction, matrix, blend, least, core::Alone{});
-    }
-  } else {
-    for (std::int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
-      core::factor_matrix<T>(reduction, matrix, blend, least, core::Alone{});
-    }
+  }
+  const Adafactor::Blend blend = subject.adafactor->blend(*subject.job.step + 1);
+  const double least = subject.adafactor->least<T>();
+  // An iteration reads back what it has stored, and with this promise Clang 14 gets the wrong result.
+#if !defined(__clang__)
+  THALWEG_INDEPENDENT_ITERATIONS
+#endif
+  for (std::int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
+    core::factor_matrix<T>(reduction, matrix, blend, least, core::Alone{});
   }
 }
 
