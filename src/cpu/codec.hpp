@@ -13,15 +13,19 @@ namespace thalweg::cpu::THALWEG_ISA {
 template <class T>
 using Values = std::array<Vector<T>, width * sizeof(T) / vector_bytes>;
 
+/// The address is an integer, since it may lie past a tensor's end.
+THALWEG_INLINE void prefetch_bytes(std::uintptr_t address, std::size_t bytes) {
+  for (std::size_t line = 0; line < bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line));  // NOLINT(performance-no-int-to-ptr)
+  }
+}
+
 /// The processor's own prefetching stops at each page, and cannot keep up with six streams.
 template <class Stored>
 THALWEG_INLINE void prefetch(const Stored* elements, std::int64_t at) {
   constexpr std::uintptr_t distance = 768;  // In bytes. At 4,096, plain SGD is up to 10% slower.
-  // An integer, since the address may lie past the tensor's end.
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(elements) + at * sizeof(Stored) + distance;
-  for (std::size_t line = 0; line < width * sizeof(Stored); line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line));  // NOLINT(performance-no-int-to-ptr)
-  }
+  prefetch_bytes(reinterpret_cast<std::uintptr_t>(elements) + at * sizeof(Stored) + distance,
+                 width * sizeof(Stored));
 }
 
 /// Plain numbers. With `Interleaved`, floats are held in the order of `Lanes`' parts, as decoded ones are.
@@ -87,12 +91,8 @@ class NextRows {
   THALWEG_INLINE void prefetch_one() {
 #pragma GCC unroll 1
     for (int t = 0; t < count_; ++t) {
-      const std::uintptr_t row = tensors_[t].row;
-      const std::uintptr_t end = tensors_[t].row += tensors_[t].bytes;
-#pragma GCC unroll 1
-      for (std::uintptr_t line = row; line < end; line += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(line));  // NOLINT(performance-no-int-to-ptr)
-      }
+      prefetch_bytes(tensors_[t].row, tensors_[t].bytes);
+      tensors_[t].row += tensors_[t].bytes;
     }
   }
 

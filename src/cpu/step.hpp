@@ -133,7 +133,7 @@ class Patches {
   int stream_count_ = 0;
   std::int64_t bytes_ = 0;  ///< For each element.
   std::array<Sample, max_averages> samples_;
-  std::array<Stream, 3 + max_states + max_averages> streams_;
+  std::array<Stream, max_streams> streams_;
   char* buffer_ = own_buffer();
 };
 

@@ -3,6 +3,7 @@
 // Tiles: short stretches of an operand with any strides and dtype, copied to where they lie one after another
 // in the first-level cache.
 
+#include "cpu/codec.hpp"
 #include "cpu/filters.hpp"
 #include "cpu/loops.hpp"
 #include "formats/half.hpp"
@@ -340,10 +341,7 @@ void write(const Operand& operand, const Tile& tile, const T* values) {
 /// Asks for some elements, which may lie past the end of the memory.
 THALWEG_INLINE void prefetch_elements(const void* data, std::int64_t bytes, std::int64_t first,
                                       std::int64_t count) {
-  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data) + first * bytes;
-  for (std::int64_t line = 0; line < count * bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + line));  // NOLINT(performance-no-int-to-ptr)
-  }
+  prefetch_bytes(reinterpret_cast<std::uintptr_t>(data) + first * bytes, count * bytes);
 }
 
 /// Asks for a flat operand's next tile.
