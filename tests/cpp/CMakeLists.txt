@@ -50,7 +50,9 @@ target_link_libraries(thalweg_gpu_tests PRIVATE thalweg_test_objects thalweg)
 add_test(NAME real_gpu COMMAND thalweg_gpu_tests --gtest_brief=1 --gtest_filter=*/cuda)
 set_tests_properties(real_gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
 
-if(TARGET thalweg_avx512)
-  add_test(NAME isa_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-Davx2=$<TARGET_OBJECTS:thalweg_avx2>"
-           "-Davx512=$<TARGET_OBJECTS:thalweg_avx512>" -P ${CMAKE_CURRENT_SOURCE_DIR}/isa_symbols.cmake)
-endif()
+foreach(name avx2 avx512)
+  if(TARGET thalweg_${name})
+    add_test(NAME isa_symbols_${name} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -Dname=${name}
+             "-Dobjects=$<TARGET_OBJECTS:thalweg_${name}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/isa_symbols.cmake)
+  endif()
+endforeach()

@@ -94,7 +94,7 @@ TEST(Matrices, GiveTheSameBitsWhenTransposed) {
     }
     return all;
   };
-  for (const Dims& shape : {Dims{131, 640}, {70, 100}, {33, 1001}, {2, 4099}, {300, 65}}) {
+  for (const Dims& shape : {Dims{131, 256}, {131, 640}, {70, 100}, {33, 1001}, {2, 4099}, {300, 65}}) {
     for (const Precision storage :
          {Precision{DType::bfloat16, 8}, {DType::float32, 8}, {DType::float16, 32}}) {
       SCOPED_TRACE(testing::PrintToString(shape) + name_of(storage.dtype));
